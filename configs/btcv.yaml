@@ -1,0 +1,43 @@
+# UNETR on BTCV's abdominal CT: the reference recipe. docs/config.md lists every key.
+# For another CT task, edit num_classes and data.root. Names and split come from the data set.
+
+num_classes: 14 # background included; written here and nowhere else
+
+data:
+  root: data/btcv
+  modality: CT
+
+preprocess:
+  orientation: RAS
+  spacing: [1.5, 1.5, 2.0] # mm
+  window: [-175, 250] # Hounsfield units, scaled to 0..1
+  crop_foreground: true
+
+patch_size: [96, 96, 96]
+
+augment:
+  - {name: RandFlipd, spatial_axis: 0, prob: 0.1}
+  - {name: RandFlipd, spatial_axis: 1, prob: 0.1}
+  - {name: RandFlipd, spatial_axis: 2, prob: 0.1}
+  - {name: RandRotate90d, max_k: 3, prob: 0.1}
+  - {name: RandShiftIntensityd, offsets: 0.1, prob: 0.5}
+
+model:
+  name: unetr
+  feature_size: 16
+  hidden_size: 768
+  mlp_dim: 3072
+  num_heads: 12 # attention heads: nothing to do with the classes
+  proj_type: perceptron
+  norm_name: instance
+  res_block: true
+
+loss: {name: DiceCELoss}
+optimizer: {name: AdamW, lr: 1e-4, weight_decay: 1e-5}
+
+train:
+  steps: 25000
+  val_every: 500
+  batch_size: 4 # patches a step
+  foreground_share: 0.5
+  schedule: constant # or cosine, with warmup: 0.03

@@ -1,0 +1,3 @@
+from segpilot.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,86 @@
+"""The terminal: log lines, a progress bar and tables. Nothing that a user named is read as markup."""
+
+import logging
+import os
+import re
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "dim"}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+LOG_FILE_SECONDS = 60  # between progress lines, where a bar can't be drawn
+
+
+def _plain(text: object, style: str = "") -> Text:
+    return Text(_CONTROL.sub("?", str(text)), style)
+
+
+class Terminal(logging.Handler):
+    def __enter__(self) -> "Terminal":
+        self._quiet = os.environ.get("RANK", "0") != "0"  # under torchrun, one rank speaks
+        self._out, self._err = Console(quiet=self._quiet), Console(stderr=True)
+        self._bar: progress.Progress | None = None
+        self._last_line = time.monotonic()
+        logging.getLogger("segpilot").addHandler(self)
+        logging.getLogger("segpilot").setLevel(logging.INFO)
+        logging.raiseExceptions = False  # a full disk is reported once, by the save that fails
+        threading.excepthook = _unless_disk_trouble
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._end_bar()
+        logging.getLogger("segpilot").removeHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.say(record.getMessage(), record.levelname.lower() if record.levelno > logging.INFO else "")
+
+    def say(self, text: str = "", severity: str = "", code: str = "") -> None:
+        head = _plain(f"{severity} {code}".strip() + ": ", _STYLES[severity]) if severity else Text()
+        self._out.print(Text.assemble(head, _plain(text)), soft_wrap=True)
+
+    def error(self, text: str) -> None:
+        self._end_bar()
+        self._err.print(Text.assemble(("error: ", _STYLES["error"]), _plain(text)), soft_wrap=True)
+
+    def table(self, header: Sequence[str], rows: Iterable[Sequence[object]], numbers: bool = True) -> None:
+        table = Table(box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+        for index, title in enumerate(header):
+            table.add_column(title, justify="right" if index and numbers else "left", overflow="fold")
+        for row in rows:
+            table.add_row(*map(_plain, row))
+        self._out.print(table, width=None if self._out.is_terminal else 200, crop=False)
+
+    def progress(self, task: str, done: float, detail: str) -> None:
+        if done >= 1:
+            self._end_bar()
+        elif self._out.is_terminal and not self._quiet:
+            if self._bar is None:
+                name, note = (
+                    progress.TextColumn(f"{{task.{f}}}", markup=False) for f in ("description", "fields[note]")
+                )
+                columns = name, progress.BarColumn(), progress.TimeRemainingColumn(), "left", note
+                self._bar = progress.Progress(*columns, console=self._out, transient=True, refresh_per_second=2)
+                self._bar.add_task(task, total=1, completed=done, note="")
+                self._bar.start()
+            self._bar.update(self._bar.task_ids[0], description=task, completed=done, note=_plain(detail).plain)
+        elif time.monotonic() - self._last_line > LOG_FILE_SECONDS:
+            self._last_line = time.monotonic()
+            self.say(f"{task}: {done:.0%}, {detail}")
+
+    def _end_bar(self) -> None:
+        if self._bar:
+            self._bar.stop()
+        self._bar = None
+
+
+def _unless_disk_trouble(failure: Any) -> None:
+    """TensorBoard's thread dies of a full disk with a traceback, and then raises it in ours as well."""
+    if not issubclass(failure.exc_type, OSError):
+        threading.__excepthook__(failure)

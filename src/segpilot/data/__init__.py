@@ -1,0 +1,1 @@
+"""Volumes in and out, label values, the resampling grid, data set layouts and splits."""

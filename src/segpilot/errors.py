@@ -1,0 +1,51 @@
+"""Errors that are the user's to cure. The command line shows them without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class SegpilotError(Exception):
+    """The data or the run is at fault."""
+
+    exit_status = 1
+
+
+class ConfigError(SegpilotError):
+    """The config or the call is at fault."""
+
+    exit_status = 2
+
+
+class Interrupted(SegpilotError):
+    """Training stopped on a signal and can be resumed."""
+
+    exit_status = 75
+
+
+class DataError(SegpilotError, ValueError):
+    """A fault in one file, under the code that the preflight reports it by."""
+
+    def __init__(self, code: str, file: object, cause: str) -> None:
+        super().__init__(code, file, cause)
+        self.code, self.file, self.cause = code, str(file), cause
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.cause}"
+
+
+def did_you_mean(word: object, known: Iterable[str]) -> str:
+    spelling = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(str(word).lower(), spelling, n=1)
+    return f" Did you mean {spelling[close[0]]}?" if close else ""
+
+
+def listed(items: Iterable[object], most: int = 8) -> str:
+    """'a, b and c', with a count in place of a long tail."""
+    words = [str(item) for item in items]
+    if len(words) > most:
+        words = [*words[: most - 1], f"{len(words) - most + 1} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def missing_extra(extra: str, purpose: str) -> str:
+    return f'{purpose} needs an optional package. In the segpilot folder, run: pip install ".[{extra}]"'

@@ -1,0 +1,1 @@
+"""Metrics on the scan's own grid, and their summary, in numpy and scipy."""

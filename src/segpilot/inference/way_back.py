@@ -1,0 +1,57 @@
+"""From scores on the network's grid to classes on the scan's, a plane at a time to need little memory."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+import numpy as np
+import torch
+from scipy import ndimage
+
+from segpilot.data.grid import Resampling
+from segpilot.transforms.interpolation import interpolate, neighbours
+
+
+def score_planes(scores: torch.Tensor, resampling: Resampling) -> Iterator[torch.Tensor]:
+    """The scores as (class, y, z), for each x of the scan's file. What was cropped away is background."""
+    order = sorted(range(3), key=lambda index: resampling.axes[index].source)
+    x, y, z = (resampling.axes[index] for index in order)
+    scores = scores.permute(0, *(index + 1 for index in order))
+    background = torch.zeros(len(scores), *resampling.source.shape[1:], device=scores.device)
+    background[0] = 100
+
+    @lru_cache(maxsize=2)
+    def resampled(index: int) -> torch.Tensor:
+        return interpolate(interpolate(scores[:, index], 2, z.way_back()), 1, y.way_back())
+
+    yield from [background] * x.kept[0]
+    plane = background.clone()
+    for below, above, weight in zip(*neighbours(x.way_back(), x.size), strict=True):
+        first, second = (resampled(index) for index in (below, above)[:: 1 if x.step > 0 else -1])
+        inside = plane[:, slice(*y.kept), slice(*z.kept)]
+        torch.lerp(first, second, float(weight if x.step > 0 else 1 - weight), out=inside)
+        yield plane
+    yield from [background] * (resampling.source.shape[0] - x.kept[1])
+
+
+def to_scan_grid(
+    results: Sequence[tuple[torch.Tensor, Resampling]], probabilities: np.ndarray | None = None
+) -> np.ndarray:
+    """Each voxel's class. Several models' probabilities are averaged, and kept in `probabilities` if given."""
+    classes = np.empty(results[0][1].source.shape, np.int16)
+    for index, planes in enumerate(zip(*(score_planes(*result) for result in results), strict=True)):
+        scores = planes[0]
+        if len(planes) > 1 or probabilities is not None:
+            scores = torch.stack([plane.softmax(0).to(scores.device) for plane in planes]).mean(0)
+        if probabilities is not None:
+            probabilities[index] = scores.permute(1, 2, 0).cpu().numpy()
+        classes[index] = scores.max(0).indices.cpu().numpy()  # on the CPU, many times faster than argmax
+    return classes
+
+
+def keep_largest_components(classes: np.ndarray, numbers: Sequence[int]) -> None:
+    """Turn all but the largest connected piece of each of these classes into background, in place."""
+    for number, box in enumerate(ndimage.find_objects(classes) if numbers else (), 1):
+        if number in numbers and box:
+            pieces, _ = ndimage.label(classes[box] == number, np.ones((3, 3, 3)))
+            largest = np.bincount(pieces[pieces > 0]).argmax()
+            classes[box][(pieces > 0) & (pieces != largest)] = 0

@@ -1,0 +1,1 @@
+"""Networks, loss, optimiser, post-transforms and checkpoints, built from the resolved config."""

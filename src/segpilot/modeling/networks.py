@@ -1,0 +1,26 @@
+"""The network that the config names, with its derived arguments."""
+
+from typing import Any
+
+import monai.networks.nets
+import torch
+from monai.networks.blocks import SABlock
+
+from segpilot import components
+from segpilot.config import Config
+from segpilot.config.resolver import known_network, resolve
+
+
+def network_class(config: Config) -> Any:
+    known = known_network(config)
+    return components.find("model.name", known.monai_name if known else config.model.name, monai.networks.nets)
+
+
+def build_network(config: Config) -> torch.nn.Module:
+    network = components.build("model", network_class(config), config.model.arguments, resolve(config).network)
+    for module in network.modules():
+        if isinstance(module, SABlock) and not module.save_attn and module.rel_positional_embedding is None:
+            module.use_flash_attention = config.train.fused_attention
+        if getattr(module, "with_cross_attention", None) is False:
+            module.norm_cross_attn.requires_grad_(False)  # never used, and DDP would wait for its gradient
+    return network

@@ -1,0 +1,1 @@
+"""Facts about a data set to a config, with the reason for every choice."""

@@ -1,0 +1,94 @@
+"""Findings about image values."""
+
+from collections import Counter
+
+import numpy as np
+
+from segpilot.preflight.facts import CaseFacts, ChannelFacts, share_between
+from segpilot.preflight.findings import Cure, Finding, Findings, counted
+from segpilot.preflight.survey import Survey
+
+
+def channel_count(survey: Survey) -> Findings:
+    expected = len(survey.config.data.modality)
+    wrong = [(case, len(facts.channels)) for case, facts in survey.imaged if len(facts.channels) != expected]
+    if wrong:
+        culprits = [survey.culprit(case, case.images[0], counted(count, "channel")) for case, count in wrong]
+        summary = f"{counted(len(wrong), 'image')}: not the {counted(expected, 'channel')} that data.modality names."
+        count, cases = Counter(count for _, count in wrong).most_common(1)[0]
+        modality = survey.dataset.modality or []
+        modality = modality if len(modality) == count else [survey.config.data.modality[0]] * count
+        cures = [Cure("the network should see every channel", {"data": {"modality": modality}})]
+        advice = "Every case needs the same channels. With one file a channel, data.images chooses among them."
+        yield Finding("image-channels", "error", summary, culprits, advice, cures * (cases == len(survey.imaged)))
+
+
+def constant_images(survey: Survey) -> Findings:
+    culprits = [
+        survey.culprit(case, channel.file, f"every voxel is {channel.lowest:g}")
+        for case, facts in survey.imaged
+        for channel in facts.channels
+        if channel.lowest == channel.highest
+    ]
+    if culprits:
+        advice = "The conversion probably failed. Export the scan again, or list the case in data.exclude."
+        yield Finding("image-constant", "error", f"{counted(len(culprits), 'image')}: blank.", culprits, advice)
+
+
+def _why_not_hounsfield(channel: ChannelFacts) -> str | None:
+    span = f"its values run from {channel.lowest:g} to {channel.highest:g}"
+    if channel.lowest == channel.highest:
+        return None
+    if channel.highest - channel.lowest < 50:
+        return f"{span}: already normalised"
+    if channel.lowest >= 0 and channel.highest <= 255:
+        return f"{span}: 8-bit"
+    no_air = share_between(channel.quantiles, -1100, -300) == 0
+    if channel.lowest >= 0 or (no_air and share_between(channel.quantiles, 850, 1200) >= 0.15):
+        return f"{span}, without air at -1000: it lacks its intercept, or is no CT"
+    return None
+
+
+def _not_hounsfield(survey: Survey, facts: CaseFacts) -> list[tuple[str, str]]:
+    declared = zip(facts.channels, survey.config.data.modality, strict=False)
+    return [(c.file, why) for c, modality in declared if modality.upper() == "CT" and (why := _why_not_hounsfield(c))]
+
+
+def hounsfield_units(survey: Survey) -> Findings:
+    culprits = [
+        survey.culprit(case, file, why) for case, facts in survey.imaged for file, why in _not_hounsfield(survey, facts)
+    ]
+    if culprits:
+        summary = f"{counted(len(culprits), 'image')}: declared as CT, but not in Hounsfield units."
+        advice = "Convert from the original scans again, with the rescale slope and intercept applied.\n"
+        advice += "If all are meant to be so, give data.modality another name than CT, and drop the window."
+        yield Finding("not-hounsfield", "error", summary, culprits, advice)
+
+
+def window(survey: Survey) -> Findings:
+    for index in range(len(survey.config.data.modality)):
+        limits = survey.config.preprocess.window_of(index)
+        inside, voxels, culprits, flattened = [], [], [], []
+        for case, facts in survey.imaged:
+            entries = [e for n, found in survey.classes(facts).items() for e in found if n and e.intensities]
+            if not limits or not entries or index >= len(facts.channels) or _not_hounsfield(survey, facts):
+                continue
+            counts, channel = [entry.voxels for entry in entries], facts.channels[index]
+            shares = [share_between(entry.intensities[index], *limits) for entry in entries]
+            inside.append(np.average(shares, weights=counts))
+            voxels.append(sum(counts))
+            low, high = (min(e.intensities[index][1] for e in entries), max(e.intensities[index][-2] for e in entries))
+            if inside[-1] < 0.05 and channel.lowest < channel.highest:
+                culprits.append(survey.culprit(case, channel.file, f"labelled voxels lie at {low:.4g} to {high:.4g}"))
+                flattened += culprits[-1:] * (share_between(channel.quantiles, *limits) < 0.05)
+        everywhere = bool(culprits) and np.average(inside, weights=voxels) < 0.05
+        if limits and survey.values_in_range and (everywhere or flattened):
+            summary = f"preprocess.window is {limits[0]:g} to {limits[1]:g}, which flattens nearly all labelled voxels."
+            windows = [
+                None if n == index else survey.config.preprocess.window_of(n)
+                for n in range(len(survey.config.data.modality))
+            ]
+            fix = {"preprocess": {"window": [w and list(w) for w in windows] if any(windows) else None}}
+            cures = [Cure("each scan should be z-scored, as is usual for MRI", fix)]
+            advice = "For CT, choose a window that spans the labelled voxels."
+            yield Finding("window-mismatch", "error", summary, culprits if everywhere else flattened, advice, cures)

@@ -1,0 +1,1 @@
+"""HTML pages, pictures, spreadsheets and colour tables."""

@@ -1,0 +1,48 @@
+"""The processes that torchrun started, or this one alone."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def from_environment(cls) -> "Ranks":
+        return cls(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @contextmanager
+    def joined(self, device: torch.device) -> Iterator[None]:
+        if self.size > 1:  # with gloo beside NCCL, the ranks can talk without stalling their GPUs
+            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        yield
+        if self.size > 1:  # not after a failure, when it could wait for the others for ever
+            dist.destroy_process_group()
+
+    def highest(self, *numbers: float) -> list[float]:
+        """Of each number, over all ranks: so they come to the same decisions."""
+        values = torch.tensor(numbers, dtype=torch.float64)
+        if self.size > 1:
+            dist.all_reduce(values, dist.ReduceOp.MAX)
+        return values.tolist()
+
+    def gather(self, items: list[Value]) -> list[Value]:
+        """Every rank's items, on every rank."""
+        gathered = [items] * self.size
+        if self.size > 1:
+            dist.all_gather_object(gathered, items)
+        return [item for part in gathered for item in part]

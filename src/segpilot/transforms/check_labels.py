@@ -1,0 +1,47 @@
+"""The preflight's rule for label values, as a transform for anybody's Compose."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from monai.config import KeysCollection
+from monai.transforms import MapTransform
+
+from segpilot.config.schema import Labels
+from segpilot.data.labels import LabelMap
+
+
+class CheckLabelsd(MapTransform):
+    """Raise a ValueError unless every label value is a class from 0 to `num_classes - 1`, or `ignore`.
+
+    The error names the file, the values and their voxel counts. Values within 0.05 of a whole number are
+    passed on rounded, since one-hot encoding would cut 0.9999 down to 0. Put it after any remapping and
+    before any resampling. Compose wraps errors: ours is then at the end of the `__cause__` chain.
+    """
+
+    def __init__(
+        self, keys: KeysCollection, num_classes: int, ignore: int | None = None, allow_missing_keys: bool = False
+    ) -> None:
+        super().__init__(keys, allow_missing_keys)
+        if num_classes < 2:
+            raise ValueError(f"num_classes counts the background too, so it can't be {num_classes}")
+        self.num_classes = num_classes
+        self._rule = LabelMap(num_classes, Labels(ignore=ignore))
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        checked = dict(data)
+        for key in self.key_iterator(checked):
+            label = checked[key]
+            meta = getattr(label, "meta", None) or checked.get(f"{key}_meta_dict", {})
+            file = meta.get("filename_or_obj", f"the array under '{key}'")
+            if isinstance(label, torch.Tensor):
+                fractional = label.is_floating_point()
+                values = torch.as_tensor(label.float() if fractional else label).detach().cpu().numpy()
+            else:
+                values = np.asarray(label)
+                fractional = values.dtype.kind == "f"
+            self._rule.check(values, file)
+            if fractional:
+                checked[key] = label.round()
+        return checked
