@@ -26,7 +26,7 @@ def run(arguments: Namespace, terminal: Terminal) -> int:
     terminal.say(f"{data} holds synthetic CT scans. They show how segpilot works, and nothing about real accuracy.")
     settings = [word for setting in arguments.set for word in ("--set", setting)]
     for command in (
-        ["preflight", "--config", config, "--html", out / "preflight.html", *settings],
+        ["preflight", data, "--html", out / "preflight.html"],
         ["train", "--config", config, "--resume", *settings],
         ["predict", "--run", run_dir, "--out", masks, "--overwrite", *sorted(data.glob("imagesTr/*"))[-4:]],
         ["evaluate", "--run", run_dir, "--pred", masks, "--truth", data / "labelsTr"],

@@ -22,7 +22,7 @@ from segpilot.preflight.findings import counted
 from segpilot.reports.scores_page import write_scores_page
 from segpilot.reports.spreadsheet import write_scores_csv
 
-_COLUMNS = {"dice": "Dice", "iou": "IoU", "precision": "prec.", "recall": "recall", "surface_dice": "surface\nDice"}
+_COLUMNS = {"dice": "Dice", "iou": "IoU", "precision": "prec.", "recall": "recall", "surface_dice": "surf.\nDice"}
 _COLUMNS |= {"hd95_mm": "HD95\nmm", "mean_surface_distance_mm": "mean\nmm"}
 
 

@@ -51,10 +51,9 @@ def run(arguments: Namespace, terminal: Terminal) -> int:
 
 
 def show(report: Report, terminal: Terminal) -> None:
-    terminal.say(f"{report.verdict} under {report.config.data.root}")
+    terminal.say(f"{report.verdict} under {report.config.data.root}\n")
     for finding in report.findings:
-        terminal.say()
-        terminal.say(finding.message, finding.severity, finding.code)
+        terminal.say(finding.message + "\n" * (finding.severity != "note"), finding.severity, finding.code)
     if report.survey.labelled:
         rows = report.survey.class_rows()
         shown = [(f"{number} {name}", *(f"{n:,}" for n in counts)) for number, (name, *counts) in enumerate(rows)]

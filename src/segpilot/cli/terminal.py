@@ -26,6 +26,8 @@ class Terminal(logging.Handler):
     def __enter__(self) -> "Terminal":
         self._quiet = os.environ.get("RANK", "0") != "0"  # under torchrun, one rank speaks
         self._out, self._err = Console(quiet=self._quiet), Console(stderr=True)
+        if not self._out.is_terminal:
+            self._out.width = 200  # a log file has no edge to fold at
         self._bar: progress.Progress | None = None
         self._last_line = time.monotonic()
         logging.getLogger("segpilot").addHandler(self)
@@ -50,12 +52,12 @@ class Terminal(logging.Handler):
         self._err.print(Text.assemble(("error: ", _STYLES["error"]), _plain(text)), soft_wrap=True)
 
     def table(self, header: Sequence[str], rows: Iterable[Sequence[object]], numbers: bool = True) -> None:
-        table = Table(box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+        table = Table(box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), pad_edge=False, show_edge=False)
         for index, title in enumerate(header):
             table.add_column(title, justify="right" if index and numbers else "left", overflow="fold")
         for row in rows:
             table.add_row(*map(_plain, row))
-        self._out.print(table, width=None if self._out.is_terminal else 200, crop=False)
+        self._out.print("", table, "")
 
     def progress(self, task: str, done: float, detail: str) -> None:
         if done >= 1:
@@ -67,7 +69,7 @@ class Terminal(logging.Handler):
                 )
                 columns = name, progress.BarColumn(), progress.TimeRemainingColumn(), "left", note
                 self._bar = progress.Progress(*columns, console=self._out, transient=True, refresh_per_second=2)
-                self._bar.add_task(task, total=1, completed=done, note="")
+                self._bar.add_task(task, total=1, note="")
                 self._bar.start()
             self._bar.update(self._bar.task_ids[0], description=task, completed=done, note=_plain(detail).plain)
         elif time.monotonic() - self._last_line > LOG_FILE_SECONDS:

@@ -29,7 +29,7 @@ class Document:
         self._values = 0
         try:
             root = yaml.compose(text, yaml.SafeLoader)
-            self.value = None if root is None else self._convert(root, under, 0)
+            self.value: Any = None if root is None else self._convert(root, under, 0)
         except RecursionError:
             raise ConfigError(f"{source}: nested deeper than the limit of {MAX_DEPTH} levels") from None
         except yaml.MarkedYAMLError as error:

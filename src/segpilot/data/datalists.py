@@ -89,7 +89,7 @@ def _from_json(path: Path, root: Path) -> Dataset:
 
 def _json_case(entry: Any, root: Path, part: Part) -> Case:
     fields = entry if isinstance(entry, dict) else {"image": entry}
-    images = fields["image"] if isinstance(fields.get("image"), list) else [fields.get("image")]
+    images: list[Any] = fields["image"] if isinstance(fields.get("image"), list) else [fields.get("image")]
     label = fields.get("label") if part != "test" else fields.get("label") or None
     files = [*images, label] if label or part != "test" else images
     if not images or not all(isinstance(file, str) and file.strip() for file in files):

@@ -9,12 +9,15 @@ from typing import Any
 import nibabel as nib
 import numpy as np
 from isal import igzip, isal_zlib
+from nibabel.affines import apply_affine
+from nibabel.spatialimages import HeaderDataError
 
 from segpilot.data.grid import Grid
 from segpilot.data.volume import Volume, slab_depth
 from segpilot.errors import DataError
 from segpilot.files import atomic
 
+_DAMAGED: tuple[Any, ...] = (igzip.BadGzipFile, isal_zlib.error)
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # by the header's unit code; mm, and unknown, are 1
 _GEOMETRY = ("qform_code", "sform_code", "srow_x", "srow_y", "srow_z", "xyzt_units", "pixdim")
 _QUATERNION = ("quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z")
@@ -28,7 +31,7 @@ def _opened(path: Path) -> Iterator[Any]:
             yield igzip.IGzipFile(fileobj=file) if packed else file
     except EOFError:
         raise DataError("file-unreadable", path, "it ends early, as after a broken download") from None
-    except (igzip.BadGzipFile, isal_zlib.error) as error:
+    except _DAMAGED as error:
         raise DataError("file-unreadable", path, f"its compressed data is damaged ({error})") from error
     except OSError as error:
         raise DataError("file-unreadable", path, error.strerror or str(error)) from error
@@ -44,7 +47,7 @@ class Nifti(Volume):
             shape = tuple(int(length) for length in header.get_data_shape())
             with np.errstate(all="ignore"):
                 affine, qform = _affines(header)
-        except (KeyError, ValueError, OverflowError, nib.spatialimages.HeaderDataError) as error:
+        except (KeyError, ValueError, OverflowError, HeaderDataError) as error:
             raise DataError("file-unreadable", path, f"its header is damaged ({error})") from error
         self.colour = self._dtype.names is not None
         if not self.colour and (self._dtype.kind not in "iuf" or self._dtype.itemsize > 8):
@@ -55,7 +58,7 @@ class Nifti(Volume):
         self.has_position = bool(header["sform_code"] or header["qform_code"])
         if qform is not None and not self.spacing_fault():
             corners = np.array([[0, 0, 0], *np.diag(shape[:3])])
-            apart = np.linalg.norm(nib.affines.apply_affine(affine - qform, corners), axis=1).max()
+            apart = np.linalg.norm(apply_affine(affine - qform, corners), axis=1).max()
             if not apart <= self.grid.spacing.max():  # a qform can't hold shear, so allow a voxel
                 self.conflict = f"they lie up to {apart:.3g} mm apart"
 

@@ -164,7 +164,7 @@ def _from_segments(volume: Volume, settings: Labels) -> np.ndarray:
 def _from_structures(case: Case, settings: Labels, image: Grid | None) -> Label:
     files = {tuple(words_of(name)): path for name, path in case.structures.items()}
     combined: np.ndarray | None = None
-    overlap = 0
+    overlap = False
     for value, name in enumerate(settings.structures or (), 1):
         if tuple(words_of(name)) not in files:
             cause = f"there is no mask for {name}. An absent structure needs an empty mask"
@@ -181,7 +181,7 @@ def _from_structures(case: Case, settings: Labels, image: Grid | None) -> Label:
             cause = f"a structure's mask holds 0 and one other value, not {listed(np.unique(mask))}"
             raise DataError("label-out-of-range", volume.path, cause)
         combined = np.zeros(image.shape, np.int16, order="F") if combined is None else combined
-        overlap += np.count_nonzero(combined[inside])
+        overlap |= bool(combined[inside].any())
         combined[inside] = value
     assert combined is not None and image is not None, "complete() lists the structures"
-    return Label(image, combined, ["overlapping structures, of which the later one wins"] * bool(overlap))
+    return Label(image, combined, ["overlapping structures, of which the later one wins"] * overlap)

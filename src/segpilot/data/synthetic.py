@@ -30,11 +30,11 @@ def write_dataset(root: Path, training: int = 12, validation: int = 4) -> None:
 
 def make_case(random: np.random.Generator) -> tuple[np.ndarray, np.ndarray, Grid]:
     shape = (96, 84, int(random.integers(36, 44)))
-    axes = np.meshgrid(*(np.linspace(-1, 1, length) for length in shape), indexing="ij")
+    positions = np.stack(np.meshgrid(*(np.linspace(-1, 1, length) for length in shape), indexing="ij"), axis=3)
 
     def ellipsoid(centre: tuple[float, ...], radii: tuple[float, ...]) -> np.ndarray:
         moved, sized = centre + random.normal(0, 0.025, 3), radii * random.uniform(0.88, 1.12, 3)
-        return sum(((axis - at) / radius) ** 2 for axis, at, radius in zip(axes, moved, sized, strict=True)) < 1
+        return (((positions - moved) / sized) ** 2).sum(axis=3) < 1
 
     image, label = np.full(shape, -1000.0), np.zeros(shape, np.uint8)
     image[ellipsoid((0, 0, 0), (0.93, 0.85, 9))] = -90  # fat

@@ -15,6 +15,7 @@ from segpilot.errors import DataError
 MAX_VOXELS = 2**31  # in a volume, channels included
 MAX_SLICE_VOXELS = 2**23
 MAX_CHANNELS = 4096
+SLAB_VOXELS = 2**20  # about what a processor's cache holds
 FIELD_OF_VIEW_MM = (2.0, 3000.0)  # of the longest side
 
 
@@ -74,7 +75,7 @@ class Volume(ABC):
 
 
 def slab_depth(shape: tuple[int, ...]) -> int:
-    return max(1, 2**20 // (shape[0] * shape[1]))  # about what a processor's cache holds
+    return max(1, SLAB_VOXELS // (shape[0] * shape[1]))
 
 
 def in_slabs(array: np.ndarray) -> Iterator[np.ndarray]:

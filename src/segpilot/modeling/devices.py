@@ -1,6 +1,8 @@
 """Where and in what precision the network runs, and what its failures there mean."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,6 +23,7 @@ class Runtime:
     @classmethod
     def choose(cls, config: Config) -> "Runtime":
         device = _device(config.device)
+        _keep_freed_memory()
         if device.type == "cuda":
             torch.cuda.set_device(device)
             torch.set_float32_matmul_precision("high")  # TF32
@@ -87,6 +90,14 @@ def _device(wanted: str) -> torch.device:
     if device.type == "mps" and not torch.backends.mps.is_available():
         raise ConfigError("device: mps is not available here. Set device: auto.")
     return device
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands each step's tensors back to the kernel, and faulting them in again slows a step on the CPU."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**29)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)  # whole volumes still go back
 
 
 def _fastest_precision(device: torch.device) -> str:

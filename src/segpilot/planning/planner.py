@@ -102,7 +102,7 @@ def _augmentation(survey: Survey) -> Entries:
             "padding_mode": "border",
         },
         {"name": "RandScaleIntensityd", "prob": 0.3, "factors": 0.25},
-        {"name": "RandGaussianNoised", "prob": 0.15, "std": 0.1},
+        {"name": "RandGaussianNoised", "prob": 0.15, "std": 0.03 if survey.config.preprocess.window else 0.1},
         {"name": "RandAdjustContrastd", "prob": 0.3, "gamma": [0.7, 1.5]},
     ]
     reason = "Turns, scaling and changes of intensity."

@@ -14,7 +14,7 @@ from segpilot.config.yaml_text import Entry
 from segpilot.data.grid import by
 from segpilot.errors import ConfigError
 
-LEAST_STEPS = 3000  # with fewer, a smaller network that gets more steps does better
+LEAST_STEPS = 2000  # with fewer, a smaller network that gets more steps does better
 BATCH_SIZE = 2  # memory is better spent on the patch
 
 
@@ -63,7 +63,7 @@ _LADDER = ((0, 32**3), (1, 40**3), (1, 64**3), (1, 96**3), (2, 128**3))  # a siz
 def choose(
     config: Config, shape: Sequence[float], memory_gb: float, seconds_per_step: Callable[[Config], float]
 ) -> dict[str, Entry]:
-    """The largest that fits in memory, and with train.max_minutes, that gets enough steps. `shape` is a usual scan's."""
+    """The largest that fits in memory and, with train.max_minutes, gets enough steps. `shape` is a usual scan's."""
     minutes, chosen, seconds = config.train.max_minutes, None, 0.0
     for index, most_voxels in _LADDER:
         size = SIZES[config.model.name][index]

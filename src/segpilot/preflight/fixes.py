@@ -9,7 +9,7 @@ from segpilot.preflight.findings import Finding
 
 def flattened(content: dict[str, Any]) -> dict[str, Any]:
     """{"labels": {"map": m}} as {"labels.map": m}."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in content.items():
         section = isinstance(value, dict) and key not in ("model", "loss", "optimizer", "regions")
         flat |= {f"{key}.{name}": item for name, item in value.items()} if section else {key: value}

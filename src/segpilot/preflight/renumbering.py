@@ -43,8 +43,9 @@ def cures(config: Config, labels: Sequence[Voxels], named: Sequence[int] = ()) -
         entries = {key: moves.get(to, to) if isinstance(to, int) else to for key, to in config.labels.map.items()}
         spans = [span for key in entries if (span := value_span(key))]
         for value, number in sorted(number_of.items()):
-            if number in moves and moves[number] != value and not any(a <= value <= b for a, b in spans):
-                entries[value] = moves[number]
+            moved = value if number is None else moves.get(number, value)
+            if moved != value and not any(low <= value <= high for low, high in spans):
+                entries[value] = moved
         ignored = [key for key, to in entries.items() if to == "ignore" and isinstance(key, int)]
         section: dict[str, Any] = {}
         if len(ignored) == 1 and config.labels.ignore is None and ignored[0] not in config.labels.map:

@@ -57,7 +57,7 @@ def classes(survey: Survey) -> Findings:
                 by_class[number].append((case, largest, _describe(entries, largest, facts, is_ct)))
     least = [0.15, 0.15, 0.3, math.log(5), 150 if is_ct else 1.0]  # scans differ most in how far down they reach
     remarks: dict[str, list[str]] = defaultdict(list)
-    spots = {}
+    spots: dict[str, tuple[Case, list[int]]] = {}
     for number, found in sorted(by_class.items()):
         if len(found) >= LEAST_CASES:
             for (case, entry, _), row in zip(found, far_from_median([f[2] for f in found], least), strict=True):

@@ -3,6 +3,7 @@
 import base64
 import io
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from matplotlib.image import imsave
@@ -45,7 +46,7 @@ def views(
     result = []
     for normal, name, letters in _PLANES:
         across, down = (index for index in range(3) if index != normal)
-        where: list[object] = list(spot)
+        where: list[Any] = list(spot)
         where[axes[across][0]], where[axes[down][0]] = along[across][None, :], along[down][:, None]
         blank = np.zeros((len(along[down]), len(along[across])), int)
         grey, tint, line = (blank if a is None else a[tuple(where)] for a in (image, filled, outlined))

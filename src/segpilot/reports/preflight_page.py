@@ -60,7 +60,8 @@ def _picture(found: list[tuple[str, Culprit]], survey: Survey) -> list[View]:
 def _plots(survey: Survey) -> dict[str, str]:
     plots: dict[str, str] = {}
     names, jitter = survey.config.names, np.random.default_rng(0)
-    volumes, intensities = defaultdict(list), defaultdict(list)
+    volumes: dict[int, list[float]] = defaultdict(list)
+    intensities: dict[int, list[list[list[float]]]] = defaultdict(list)
     for _, facts in survey.labelled:
         for number, entries in survey.classes(facts).items() if facts.spacing else ():
             if number:

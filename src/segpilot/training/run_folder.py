@@ -124,7 +124,7 @@ def _on_cpu(value: Any) -> Any:
     """So that a checkpoint loads on a machine without a GPU."""
     if isinstance(value, dict):
         return {key: _on_cpu(item) for key, item in value.items()}
-    return value.cpu() if isinstance(value, torch.Tensor) else value
+    return value.cpu().contiguous() if isinstance(value, torch.Tensor) else value
 
 
 def _versions() -> dict[str, str]:

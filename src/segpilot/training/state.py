@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from segpilot.config import Config
+from segpilot.config.networks import NETWORKS
 from segpilot.config.resolver import known_network, planned_steps
 from segpilot.modeling.checkpoints import Checkpoint, read_checkpoint
 from segpilot.modeling.devices import Runtime
@@ -25,6 +26,8 @@ class State:
         if config.train.weights and not resume_from:
             load_to_fine_tune(self.network, read_checkpoint(config.train.weights), config)
         self.network.to(runtime.device)
+        if runtime.device.type == "cpu" and known_network(config) is NETWORKS["unetr"]:
+            self.network.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
         self.forward: Any = self.network  # wrapped by `distribute`
         # What is validated and saved: the network itself, or its moving average.
         self.model = copy.deepcopy(self.network).eval() if config.train.ema else self.network
@@ -90,6 +93,10 @@ class State:
         for old, new in zip(saved["optimizer"]["param_groups"], self.optimizer.param_groups, strict=True):
             old |= {name: new[name] for name in settings if name in new}
         self.optimizer.load_state_dict(saved["optimizer"])
+        for weight, moments in self.optimizer.state.items():  # fused kernels need the weight's memory layout
+            for name, moment in moments.items():
+                if isinstance(moment, torch.Tensor) and moment.ndim == 5 and moment.shape == weight.shape:
+                    moments[name] = torch.empty_like(weight).copy_(moment)
         if saved["scaler"] and saved["precision"] == self.runtime.precision:
             self.scaler.load_state_dict(saved["scaler"])
         self.step, self.seconds, self.curves = content["step"], saved["seconds"], saved["curves"]

@@ -103,7 +103,12 @@ class Batches:
 
     def starting_at(self, index: int) -> Generator[Batch, None, None]:
         threads = self._config.train.loader_threads or (min(8, usable_cores()) if self._on_gpu else 1)
-        return ahead(self.__getitem__, itertools.count(index), threads)
+        return ahead(self._on_loader_thread, itertools.count(index), threads)
+
+    def _on_loader_thread(self, index: int) -> Batch:
+        if torch.get_num_threads() > 1:  # OpenMP would give each loader a team of its own, to fight the network's
+            torch.set_num_threads(1)
+        return self[index]
 
     def _checked(self, patch: Any, case: CachedCase) -> tuple[torch.Tensor, torch.Tensor]:
         if not isinstance(patch, dict):
