@@ -16,8 +16,8 @@ class ConfigError(SegpilotError):
     exit_status = 2
 
 
-class Interrupted(SegpilotError):
-    """Training stopped on a signal and can be resumed."""
+class Interrupted(BaseException):
+    """Training stopped on a signal and can be resumed. Like KeyboardInterrupt, it passes `except Exception`."""
 
     exit_status = 75
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from segpilot.cli.parser import build_parser
 from segpilot.cli.terminal import Terminal
-from segpilot.errors import SegpilotError
+from segpilot.errors import Interrupted, SegpilotError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     with Terminal() as terminal:
         try:
             return dispatch(arguments, terminal)
-        except SegpilotError as error:
+        except (SegpilotError, Interrupted) as error:
             terminal.error(str(error))
             return error.exit_status
         except OSError as error:

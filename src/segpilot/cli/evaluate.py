@@ -2,6 +2,7 @@
 
 import json
 from argparse import Namespace
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from segpilot.config import Config, load_config
 from segpilot.config.loading import make_config
 from segpilot.data import completion
 from segpilot.data.cases import Dataset
+from segpilot.data.digests import Store
 from segpilot.data.folders import unlabelled_cases
 from segpilot.data.formats import find_volumes
 from segpilot.data.layouts import read_dataset
@@ -32,8 +34,8 @@ def run(arguments: Namespace, terminal: Terminal) -> int:
     if arguments.run and sources == len(arguments.run) and not (arguments.pred or arguments.truth):
         summary = pool(arguments.run)
     elif arguments.pred and arguments.truth and sources == 1:
-        pairs = pair_folders(arguments.pred, arguments.truth, _trained_on(arguments.run))
         config, dataset = _config(arguments), Dataset([])
+        pairs = pair_folders(arguments.pred, arguments.truth, _trained_on(arguments.run, config))
         if arguments.config or (arguments.run and arguments.html):
             with suppress(SegpilotError):  # it gives names and scans, but masks can be scored without it
                 dataset = read_dataset(config)
@@ -72,12 +74,12 @@ def _config(arguments: Namespace) -> Config:
     return stored_config(read_checkpoint(arguments.run[0]), arguments.set)
 
 
-def _trained_on(runs: list[Path]) -> set[Path]:
-    """The labels of a run's training cases: --truth may hold them, and they need no prediction."""
-    if not runs or not (runs[0] / "split.json").is_file():
-        return set()
-    split = json.loads((runs[0] / "split.json").read_text(encoding="utf-8"))
-    return {Path(file).resolve() for name in split["training"] for file in split["labels"][name]}
+def _trained_on(runs: list[Path], config: Config) -> Callable[[Path], bool]:
+    """Whether a file is one of the run's training labels: --truth may hold those, and they need no prediction."""
+    known = []
+    if runs and (runs[0] / "split.json").is_file():
+        known = json.loads((runs[0] / "split.json").read_text(encoding="utf-8"))["training_labels"]
+    return lambda file: bool(known) and [file.name, Store(config.cache_dir).digest(file)] in known
 
 
 def show(summary: Summary, terminal: Terminal) -> None:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -65,7 +66,10 @@ class _Object(dict[str, Any]):
 
 
 def _read_json(path: Path) -> Any:
-    return json.loads(read_text(path, MAX_BYTES), object_pairs_hook=_Object)
+    text = read_text(path, MAX_BYTES)
+    if text.count("{") + text.count("[") > 4 * MAX_CASES:  # before they take gigabytes as objects
+        raise ValueError(f"it has more entries than the limit of {MAX_CASES:,} cases needs")
+    return json.loads(text, object_pairs_hook=_Object)
 
 
 def _from_json(path: Path, root: Path) -> Dataset:
@@ -103,8 +107,8 @@ def _listed_case(root: Path, images: list[str], label: str | None, part: Part | 
     mask = on_disk(root, label) if label else None
     if len(paths) == 1 and not paths[0].exists() and (suffix := ending(paths[0])):
         # nnU-Net's lists leave out the channel numbers that its files have
-        numbered = (paths[0].with_name(f"{stem(paths[0])}_{n:04}{suffix}") for n in range(16))
-        paths = tuple(path for path in numbered if path.exists()) or paths
+        numbered = (paths[0].with_name(f"{stem(paths[0])}_{n:04}{suffix}") for n in itertools.count())
+        paths = tuple(itertools.takewhile(Path.exists, numbered)) or paths
     name = case_name(paths, [] if mask and stem(mask).endswith("_0000") else ["0000"])
     if mask and mask.is_dir():
         structures = {stem(file): file for file in find_volumes(mask)}
@@ -142,7 +146,8 @@ def _table(path: Path, modality: Sequence[str]) -> tuple[list[str | None], list[
         for _, header in zip(range(50), rows, strict=False):
             roles = [_role(title, channels) for title in header]
             if "label" in roles and any(role and role.startswith("image") for role in roles):
-                return roles, [(rows.line_num, [cell.strip() for cell in row]) for row in rows if row != header]
+                filled = (row for row in rows if "".join(row).strip() and row != header and row[0][:1] != "#")
+                return roles, [(rows.line_num, row) for row in itertools.islice(filled, MAX_CASES + 1)]
     raise ValueError("it needs a header row with the columns image and label (split and patient are optional)")
 
 
@@ -163,12 +168,11 @@ def _from_table(path: Path, root: Path, modality: Sequence[str]) -> Dataset:
     for role in set(roles) - {None, "name"}:
         if roles.count(role) > 1:
             raise ValueError(f"two columns could be the {role}. Rename the one that isn't.")
-    rows = [(line, row) for line, row in rows if any(row) and not row[0].startswith("#")]
     if len(rows) > MAX_CASES:
         raise ValueError(f"it has more than the limit of {MAX_CASES:,} cases")
     cases = []
     for line, row in rows:
-        cells = {role: cell for role, cell in zip(roles, row + [""] * len(roles), strict=False) if role}
+        cells = {role: cell.strip() for role, cell in zip(roles, row + [""] * len(roles), strict=False) if role}
         images = [cells[role] for role in sorted(cells) if role.startswith("image")]
         part = PART_WORDS.get(folded(cells.get("part", "")))
         if cells.get("part") and part is None:

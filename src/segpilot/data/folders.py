@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from segpilot.data.cases import Case, Dataset, Part
-from segpilot.data.formats import find_volumes, stem
+from segpilot.data.formats import find_volumes, open_volume, stem
 from segpilot.data.names import Name, case_name, folded, in_channel_order
 from segpilot.errors import DataError
 
@@ -109,13 +109,20 @@ def _sibling(path: Path, own: str, channel: str) -> Path:
     return path.with_name(path.name[:start] + channel + path.name[start + len(own) :])
 
 
+def _has_channels(path: Path) -> bool:
+    try:
+        return open_volume(path).channels > 1
+    except DataError:
+        return False
+
+
 def unlabelled_cases(paths: Sequence[Path], modality: Sequence[str]) -> list[Case]:
     """Scans that have no label to pair with. With several channels, a name's last word is the channel."""
     groups: dict[tuple[Path, Words], dict[str, Path]] = defaultdict(dict)
     for path in paths:
         *words, last = Name.of(path, path.parent).words or ("",)
         own = len(modality) == 1 or last in groups.get((path.parent, tuple(words)), {})
-        own = own or (last.isdigit() and not (len(last) == 4 and int(last) < len(modality)))
+        own = own or (last.isdigit() and not last.startswith("000")) or _has_channels(path)
         groups[(path, ()) if own else (path.parent, tuple(words))][last] = path
     numbered = all(stem(path).endswith("_0000") for path in paths)
     cases = []

@@ -109,7 +109,8 @@ class Axis:
 class Resampling:
     """Reorienting, resampling and cropping as one step along each axis.
 
-    The samples are those of MONAI's Orientation and Spacing, except that shear stays in the affine.
+    The samples are those of MONAI's Orientation and Spacing, except that shear stays in the affine, and that
+    the first voxel's centre is kept on oblique scans too, where Spacing shifts by a part of a voxel.
     """
 
     source: Grid

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from segpilot.data.cases import PART_WORDS, Part
@@ -97,10 +98,19 @@ def on_disk(root: Path, written: str) -> Path:
     found = Path(path.anchor)
     for piece in path.parts[bool(path.anchor) :]:
         if not os.path.exists(found / piece):
-            entries = os.listdir(found) if os.path.isdir(found) else []
-            alike = [entry for entry in entries if folded(entry) == folded(piece)]
+            alike = (
+                _listing(found.absolute(), found.stat().st_mtime_ns).get(folded(piece), []) if found.is_dir() else []
+            )
             if len(alike) != 1:
                 return path
             piece = alike[0]
         found /= piece
     return found
+
+
+@lru_cache(maxsize=64)
+def _listing(folder: Path, version: int) -> dict[str, list[str]]:
+    entries: dict[str, list[str]] = {}
+    for entry in os.listdir(folder):
+        entries.setdefault(folded(entry), []).append(entry)
+    return entries

@@ -1,7 +1,7 @@
 """Mask files to scores."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,8 +30,8 @@ class Pair(NamedTuple):
     truth: Case
 
 
-def pair_folders(predictions: Path, truths: Path, not_expected: Collection[Path] = ()) -> list[Pair]:
-    """Every true mask needs a prediction, apart from those `not_expected`."""
+def pair_folders(predictions: Path, truths: Path, trained_on: Callable[[Path], bool]) -> list[Pair]:
+    """Every true mask needs a prediction, unless the model was `trained_on` it."""
     sides = []
     for folder in predictions, truths:
         found = [path for path in find_volumes(folder) if path != folder] if folder.is_dir() else []
@@ -39,11 +39,10 @@ def pair_folders(predictions: Path, truths: Path, not_expected: Collection[Path]
             raise ConfigError(f"{folder} is not a folder with masks in it.")
         sides.append([replace(Name.of(path, folder), part=None) for path in found])
     predicted = [name for name in sides[0] if name.path.parent != predictions / "probabilities"]
-    if not all(name.is_label for name in sides[1]) and sum(name.is_label for name in sides[1]) >= len(predicted):
-        sides[1] = [name for name in sides[1] if name.is_label]  # the scans lie beside their masks
-    groups, alone = pair(predicted, sides[1])
-    true = set(sides[1])
-    missing = [name.path for name in alone if name in true and name.path.resolve() not in not_expected]
+    with_scans, _ = pair([n for n in sides[1] if not n.is_label], [n for n in sides[1] if n.is_label])
+    true = set(sides[1]) - {name for group in with_scans for name in group.images.values()}  # scans may lie there too
+    groups, alone = pair(predicted, [name for name in sides[1] if name in true])
+    missing = [name.path for name in alone if name in true and not trained_on(name.path)]
     if missing or not groups:
         raise SegpilotError(
             f"{predictions} has no prediction for {listed(missing or [truths], 5)}. Leaving cases out would "

@@ -1,7 +1,9 @@
 """The scans to predict, and the checks that each gets first."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +12,7 @@ from segpilot.config import Config
 from segpilot.data.cases import Case, Dataset, with_unique_names
 from segpilot.data.datalists import read_datalist
 from segpilot.data.folders import unlabelled_cases
-from segpilot.data.formats import find_volumes
+from segpilot.data.formats import find_volumes, stem
 from segpilot.data.grid import by
 from segpilot.data.names import Name
 from segpilot.data.patterns import match_scans
@@ -47,6 +49,11 @@ def find_inputs(inputs: Sequence[Path], config: Config, out: Path) -> list[Case]
     cases += unlabelled_cases(paths, config.data.modality)
     if not cases:
         raise ConfigError(f"Found no scan in {listed(inputs)}. Of a datalist, the test section is predicted.")
+    stems = Counter(stem(case.images[0]) for case in cases)
+    for index, case in enumerate(cases):  # a lone ct.nii.gz keeps its name; among others, its folder's is better
+        file = case.images[0]
+        if case.images == (file,) and {file, file.parent} & {*inputs} and stems[stem(file)] == 1:
+            cases[index] = case if case.name in stem(file) else replace(case, name=stem(file))
     return with_unique_names(cases)
 
 

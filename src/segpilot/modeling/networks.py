@@ -23,4 +23,17 @@ def build_network(config: Config) -> torch.nn.Module:
             module.use_flash_attention = config.train.fused_attention
         if getattr(module, "with_cross_attention", None) is False:
             module.norm_cross_attn.requires_grad_(False)  # never used, and DDP would wait for its gradient
+        if type(module) is torch.nn.Conv3d:
+            module.__class__ = _Conv3d
     return network
+
+
+class _Conv3d(torch.nn.Conv3d):
+    """On the CPU, torch 2.13's bf16 gives wrong weight gradients where the input is shorter than the kernel."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        at_risk = self.training and input.is_cpu and torch.is_autocast_enabled("cpu")
+        if at_risk and any(n < k for n, k in zip(input.shape[-3:], self.kernel_size, strict=True)):
+            with torch.autocast("cpu", enabled=False):
+                return super().forward(input.float())
+        return super().forward(input)

@@ -108,7 +108,7 @@ def _augmentation(survey: Survey) -> Entries:
     reason = "Turns, scaling and changes of intensity."
     spacing = np.array(survey.config.preprocess.spacing)
     if spacing.max() >= preprocessing.THICK * np.median(spacing):
-        transforms[0]["rotate_range"] = [0.26 * (axis == spacing.argmax()) for axis in range(3)]
+        transforms[0]["rotate_range"] = [0.26 if axis == spacing.argmax() else 0 for axis in range(3)]
         reason = "Turns (within the thick slices), scaling and changes of intensity."
     if pairs := sided_pairs(survey):
         names = " and ".join(survey.config.names[number] for number in pairs[0])

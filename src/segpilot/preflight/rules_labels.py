@@ -111,9 +111,11 @@ def empty_labels(survey: Survey) -> Findings:
 
 
 def dominant_class(survey: Survey) -> Findings:
+    if not survey.values_in_range or 0 not in survey.class_of.values():  # then the numbering is at fault
+        return
     for value, number in survey.class_of.items():
         shares = [voxels[value] / voxels.total() for voxels in survey.voxels_by_file]
-        if survey.values_in_range and number and number > 0 and min(shares) > 0.5:
+        if number and number > 0 and min(shares) > 0.5:
             summary = f"Class {survey.named(number)} fills at least {min(shares):.0%} of every volume."
             fix = {"labels": {"ignore": value}}
             last = number == survey.config.num_classes - 1 > 1 and value not in survey.config.labels.map

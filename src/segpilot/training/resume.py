@@ -44,7 +44,7 @@ def check_resumable(
     if changes:
         advice = "Undo that, or start a new run_dir with train.weights set to this checkpoint."
         raise ConfigError("\n  ".join([f"{checkpoint.path} can't be resumed:", *changes, advice]))
-    known = set(saved["digests"].values())
+    known = set(saved["digests"])
     if changed := [file for file, digest in digests.items() if digest not in known]:
         log.warning("New or changed since this run was saved: %s.", listed(changed, 3))
 

@@ -40,9 +40,7 @@ def train(report: Report, stop: StopSignals, progress: Progress, resume: bool, d
         (augmentation(config), preprocessing_chain(config, with_label=True))  # a wrong name fails before the wait
         state = State(config, runtime, folder.checkpoint_to_resume() if resume else None)
         weights = sum(weight.numel() for weight in state.network.parameters())
-        log.info(
-            "Training %s (%.1f M parameters) on %s, into %s.", config.model.name, weights / 1e6, runtime, folder.path
-        )
+        log.info("Training %s (%s parameters) on %s, into %s.", config.model.name, f"{weights:,}", runtime, folder.path)
         if state.step:
             log.info("Resuming at step %d.", state.step)
         if ranks.is_main:

@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 
 from segpilot.config.resolver import run_folder
 from segpilot.config.yaml_text import dump
-from segpilot.errors import ConfigError, SegpilotError
+from segpilot.errors import ConfigError, Interrupted, SegpilotError
 from segpilot.files import write_json, write_text
 from segpilot.modeling.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
 from segpilot.preflight.run import Report
@@ -55,7 +55,7 @@ class RunFolder:
                 leftover.unlink()
             logging.getLogger("segpilot").addHandler(handler)
             yield
-        except SegpilotError as error:
+        except (SegpilotError, Interrupted) as error:
             if handler in logging.getLogger("segpilot").handlers:
                 handler.handle(logging.makeLogRecord({"msg": str(error), "levelname": "ERROR"}))
             raise
@@ -83,8 +83,12 @@ class RunFolder:
         config = self._report.config
         write_text(self.path / "config.yaml", dump(config.plain()))
         write_json(self.path / "preflight.json", self._report.as_json())
-        labels = {c.name: list(map(os.path.abspath, c.label_files)) for c, _ in self._report.survey.scanned}
-        write_json(self.path / "split.json", {"format": 1, **self._split, "labels": labels})
+        labels = [
+            [file.name, facts.digests[str(file)]]
+            for case, facts in self._report.survey.scanned
+            for file in (case.label_files if case.part == "training" else ())
+        ]
+        write_json(self.path / "split.json", {"format": 1, **self._split, "training_labels": labels})
         record = {
             "format": 1,
             "started": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -116,7 +120,7 @@ class RunFolder:
         }
         if as_best:  # first, so that last.pt never tells of a best.pt that isn't there
             write_checkpoint(self.path / "best.pt", content)
-        training = _on_cpu(state.to_resume()) | {"split": self._split, "digests": self._digests}
+        training = _on_cpu(state.to_resume()) | {"split": self._split, "digests": [*self._digests.values()]}
         write_checkpoint(self.path / "last.pt", content | {"training": training})
 
 

@@ -80,7 +80,7 @@ class Batches:
         self._config, self._cases, self._rank, self._world_size = config, cases, rank, world_size
         self._lowest_label = IGNORED if LabelMap.of(config).ignores else 0
         self._debug, self._per_thread = debug, threading.local()
-        self._on_gpu = device.type != "cpu"
+        self._device = device
         self._pin = device.type == "cuda" and not config.train.cache_on_device
         self._held = {
             case.name: {key: torch.tensor(case.array(key), device=device) for key in ("image", "label")}
@@ -102,12 +102,14 @@ class Batches:
         return Batch(image, label, [case.name for case in cases])
 
     def starting_at(self, index: int) -> Generator[Batch, None, None]:
-        threads = self._config.train.loader_threads or (min(8, usable_cores()) if self._on_gpu else 1)
+        threads = self._config.train.loader_threads or (1 if self._device.type == "cpu" else min(8, usable_cores()))
         return ahead(self._on_loader_thread, itertools.count(index), threads)
 
     def _on_loader_thread(self, index: int) -> Batch:
         if torch.get_num_threads() > 1:  # OpenMP would give each loader a team of its own, to fight the network's
             torch.set_num_threads(1)
+        if self._device.type == "cuda":  # or pinning would open a context on the first GPU
+            torch.cuda.set_device(self._device)
         return self[index]
 
     def _checked(self, patch: Any, case: CachedCase) -> tuple[torch.Tensor, torch.Tensor]:
