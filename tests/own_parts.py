@@ -1,0 +1,66 @@
+"""What a user would write, and name in a config by import path."""
+
+import os
+import time
+
+import torch
+from monai.transforms import MapTransform
+
+
+class Network(torch.nn.Sequential):
+    def __init__(self, in_channels, out_channels, width=4):
+        super().__init__(
+            torch.nn.Conv3d(in_channels, width, 3, padding=1),
+            torch.nn.BatchNorm3d(width),
+            torch.nn.ReLU(),
+            torch.nn.Dropout(0.1),
+            torch.nn.Conv3d(width, out_channels, 1),
+        )
+
+
+class FixedHead(torch.nn.Conv3d):
+    def __init__(self):
+        super().__init__(1, 14, 1)
+
+
+class Greedy(Network):
+    def forward(self, image):
+        return torch.empty(2**48, device=image.device)
+
+
+class Oracle(torch.nn.Module):
+    """Reads the class off the intensities that builders.make_case gives it."""
+
+    def __init__(self, out_channels):
+        super().__init__()
+        self.sharpness = torch.nn.Parameter(torch.tensor(50.0))
+        self.levels = (torch.linspace(-100, 200, out_channels).reshape(1, -1, 1, 1, 1) + 175) / 425
+
+    def forward(self, image):
+        return -self.sharpness * (image[:, :1] - self.levels.to(image)) ** 2
+
+
+class Loss(torch.nn.Module):
+    """Turns NaN on the calls from `nan_from` up to `nan_to`, or raises on `failing_rank`."""
+
+    def __init__(self, num_classes, nan_from=0, nan_to=0, failing_rank=None, pause=0.0):
+        super().__init__()
+        self.num_classes, self.calls = num_classes, 0
+        self.nan_calls, self.failing_rank, self.pause = range(nan_from, nan_to), failing_rank, pause
+
+    def forward(self, logits, label):
+        self.calls += 1
+        time.sleep(self.pause)
+        if self.calls == 2 and os.environ.get("RANK") == str(self.failing_rank):
+            raise RuntimeError("this rank fails")
+        loss = torch.nn.functional.cross_entropy(logits, label[:, 0])
+        return loss * torch.nan if self.calls in self.nan_calls else loss
+
+
+class Addd(MapTransform):
+    def __init__(self, keys, amount):
+        super().__init__(keys)
+        self.amount = amount
+
+    def __call__(self, data):
+        return {**data, **{key: data[key] + self.amount for key in self.key_iterator(data)}}

@@ -1,0 +1,80 @@
+"""The manual says what the code does."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from builders import REPOSITORY, make_case, read_json, save, write_config
+from segpilot.config import Config, codes
+from segpilot.config.yaml_text import Document
+from segpilot.preflight.fixes import flattened
+
+COMMANDS = sorted(path.stem for path in REPOSITORY.glob("scripts/*.py"))
+
+
+def page(name):
+    return (REPOSITORY / "docs" / name).read_text(encoding="utf-8")
+
+
+def blocks(name, language):
+    return re.findall(rf"```{language}\n(.*?)```", page(name), re.DOTALL)
+
+
+def test_the_config_reference_has_every_key_with_its_default():
+    rows = dict(re.findall(r"^\| `([\w.]+)` \| (.*?) \|", page("config.md"), re.MULTILINE))
+    defaults = flattened(Config(num_classes=2, data={"root": "x", "modality": "CT"}).plain())
+    assert rows.keys() == {*defaults, "extends"}
+    for key, default in rows.items():
+        if re.fullmatch("`.*`", default):
+            assert Document(default.strip("`"), key).value == defaults[key], key
+
+
+def test_every_code_can_be_looked_up():
+    source = "".join(path.read_text() for path in REPOSITORY.glob("src/segpilot/preflight/*.py"))
+    raised = {*codes.FATAL, *codes.ACCEPTABLE, *re.findall(r'Finding\(\s*"([\w-]+)"', source)}
+    assert set(re.findall(r"^\| `([a-z0-9-]+)` \|", page("preflight.md"), re.MULTILINE)) == raised
+
+
+def test_links_lead_somewhere():
+    for file in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!http|#)([^)#]+)", file.read_text(encoding="utf-8")):
+            assert (file.parent / target).exists(), (file, target)
+
+
+def test_the_own_data_guide_runs(cli):
+    for number in range(5):
+        image, label = make_case(number)
+        save(f"data/mine/images/p{number}.nii.gz", image)
+        save(f"data/mine/labels/p{number}.nii.gz", label)
+    save("new_scans/q.nii.gz", image)
+    save("new_labels/q.nii.gz", label)
+    for line in "".join(blocks("own-data.md", "sh")).splitlines():
+        program, *words = shlex.split(line, comments=True)
+        assert program == "segpilot"
+        shorter = ["--set=train.steps=1", "--set=model={name: dynunet, filters: [4, 4, 4]}"]
+        cli(*words, *(shorter if words[0] == "train" else []))
+    assert read_json("scores.json")["cases"][0]["name"] == "q"
+
+
+def test_the_examples_of_ones_own_parts_train(config, cli):
+    Path("my_parts.py").write_text(blocks("architecture.md", "python")[0])
+    Path("mine.yaml").write_text(blocks("architecture.md", "yaml")[0].replace("configs/btcv.yaml", str(write_config())))
+    assert "my_parts" in cli("train", "--config", "mine.yaml")
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_an_example_and_imports_nothing_heavy(command):
+    script = [sys.executable, "-X", "importtime", REPOSITORY / f"scripts/{command}.py", "--help"]
+    done = subprocess.run(script, capture_output=True, text=True, check=True)
+    assert f"example:\n  segpilot {command} " in done.stdout
+    assert "argparse" in done.stderr and "numpy" not in done.stderr
+
+
+def test_the_demo_learns(cli):
+    text = cli("demo")
+    assert read_json("runs/demo/run/metrics.json")["mean_dice"] >= 0.8
+    assert len(set(re.findall(r"Mean Dice \S+", text))) == 1
