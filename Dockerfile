@@ -1,0 +1,24 @@
+# GPU training. torch's Linux wheels bring CUDA with them; the host needs the NVIDIA driver and container toolkit.
+FROM python:3.11-slim
+
+ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1 NVIDIA_DRIVER_CAPABILITIES=compute,utility
+WORKDIR /app
+
+# The dependencies have a layer of their own, which a change to the code leaves alone.
+COPY pyproject.toml constraints.txt ./
+RUN python -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; print(*p['dependencies'], *p['optional-dependencies']['formats'], sep='\n')" > requirements.txt \
+    && pip install --no-cache-dir -c constraints.txt -r requirements.txt
+
+COPY README.md LICENSE ./
+COPY src src
+COPY configs configs
+RUN pip install --no-cache-dir --no-deps . \
+    && useradd --create-home --uid 1000 segpilot \
+    && install -d -o segpilot data runs
+
+USER 1000
+# USER is for torch, which asks for a name even under `docker run --user`.
+ENV XDG_CACHE_HOME=/app/runs/.cache MPLCONFIGDIR=/tmp/matplotlib USER=segpilot
+VOLUME ["/app/data", "/app/runs"]
+ENTRYPOINT ["segpilot"]
+CMD ["train", "--config", "configs/btcv.yaml", "--resume"]
