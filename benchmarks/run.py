@@ -244,7 +244,7 @@ class Bench:
             return [peer.step(batch["image"], batch["label"]) for batch in itertools.islice(their_stream, steps)]
 
         def our_mask() -> list[str]:
-            model = Model(config, state.model.eval(), Runtime.choose(config), list(range(config.num_classes)), None)
+            model = Model(config, state.model.eval(), Runtime.choose(config), list(range(config.num_classes)))
             return predict([model], [Case("a", self.cases[0].images)], self.scratch / "masks", overwrite=True)
 
         ours(), theirs()

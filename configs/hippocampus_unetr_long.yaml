@@ -8,5 +8,5 @@ augment:
   - {name: RandAdjustContrastd, prob: 0.3, gamma: [0.7, 1.5]}
 model: {feature_size: 16}
 optimizer: {weight_decay: 0.05}
-train: {max_minutes: null, steps: 9000, val_every: 3000}
+train: {max_minutes: null, steps: 7000, val_every: 3000}
 inference: {mirror: true, largest_component: [1, 2]}

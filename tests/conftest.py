@@ -1,3 +1,4 @@
+import locale
 import os
 import shutil
 from pathlib import Path
@@ -23,6 +24,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    locale.setlocale(locale.LC_CTYPE, "")  # SimpleITK can leave it at "C"
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
 
 

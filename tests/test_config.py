@@ -70,8 +70,8 @@ def test_all_errors_come_at_once():
 
 
 def test_numbers_are_numbers_and_names_stay_text():
-    config = load(BASE + "optimizer: {lr: 1e-4}", "data.exclude=[007, 1_2, 2024-01-31, 12, '1e3']")
-    assert config.optimizer.arguments == {"lr": 0.0001}
+    config = load(BASE + "optimizer: {lr: 1e-4, eps: '0.5'}", "data.exclude=[007, 1_2, 2024-01-31, 12, '1e3']")
+    assert config.optimizer.arguments == {"lr": 0.0001, "eps": 0.5}
     assert config.data.exclude == ["007", "1_2", "2024-01-31", "12", "1e3"]
     assert load(dump(config.plain())) == config
 

@@ -106,3 +106,24 @@ def test_pictures_have_their_letters_on_the_right_sides(order):
     for view in views(Grid(image.shape, turned.affine), np.argwhere(image)[0].tolist(), image, None):
         assert view.rgb[0, 0, 0] == 255 and not view.rgb[-1, :].any() and not view.rgb[:, -1].any()
         assert {view.letters[0], view.letters[3]} < set("RAS")
+
+
+def test_masks_of_one_structure_each_on_either_side(cli):
+    label = make_case(0)[1]
+    for case in "s1", "s2":
+        save(f"truth/{case}/ct.nii.gz", make_case(0)[0])
+        for value, structure in enumerate(["liver", "rib_1", "unlisted"], 1):
+            save(f"truth/{case}/segmentations/{structure}.nii.gz", (label == value).astype(np.uint8))
+    save("pred/s1.nii.gz", label)
+    save("pred/s2/liver.nii.gz", (label == 1).astype(np.uint8))
+    options = "--num-classes", 3, "--set=labels.structures=[liver, rib_1]"
+    assert "no mask for rib_1" in evaluate(cli, {}, *options, status=1)
+    save("pred/s2/rib_1.nii.gz", label * 0)
+    assert [entry["dice"] for entry in evaluate(cli, {}, *options)["classes"]] == [1, 0.5]
+
+
+def test_a_cropped_prediction_cannot_cut_the_truth_down(cli):
+    label = make_case(0)[1]
+    options = "--num-classes", 3, "--set=labels.resample=all"
+    assert "only a part" in evaluate(cli, {"a": (label[:8], label)}, *options, status=1)
+    assert evaluate(cli, {"a": (label, label[:16])}, *options)["mean_dice"] == 1

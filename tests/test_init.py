@@ -95,3 +95,10 @@ def test_less_memory_or_time_gives_a_smaller_patch_that_the_network_takes(model)
         return math.prod(chosen["patch_size"].value)
 
     assert patch(40) > patch(4) and patch(40) > patch(40, minutes=5)
+
+
+@pytest.mark.parametrize(("values", "expected"), [([0, 128, 255], {128: 1, 255: 2}), ([255, 1, 2], {255: 0})])
+def test_255_can_be_a_class_or_the_background(values, expected, cli):
+    write_dataset("data", relabel=np.uint8(values).__getitem__, **CT)
+    config, _ = init(cli)
+    assert (config.num_classes, config.labels.map, config.labels.ignore) == (3, expected, None)

@@ -136,7 +136,7 @@ CSV = "image,label,split,patient\n" + "".join(
         CSV.encode(),
         CSV.replace(",", ";").replace("\n", "\r\n").encode("cp1252"),
         CSV.replace(",", "\t").encode("utf-16"),
-        CSV.upper().replace("/", "\\").encode("utf-8-sig"),
+        CSV.upper().replace(" ", "\N{NO-BREAK SPACE}").replace("/", "\\").encode("utf-8-sig"),
         ("Our study, 2026\n\n" + CSV.replace("\n", "\n,,,\n")).encode(),
         CSV.replace("image,label", "Image path , Mask_File").replace(",", ", ").encode(),
     ],
@@ -202,3 +202,40 @@ def test_real_datalists(real_data):
     assert [sum(case.part == part for case in btcv.cases) for part in ("training", "validation", "test")] == [24, 6, 20]
     assert (prostate.modality, prostate.value_names[2]) == (["T2", "ADC"], "TZ")
     assert (flare.modality, flare.value_names[13]) == (["CT"], "left kidney")
+
+
+def test_test_cases_stay_out_under_other_titles():
+    write_layout(["Train_Data/images/c#"], "Train_Data/labels/c#", (1, 2))
+    write_layout(["test_set/images/c#"], "test_set/labels/c#", (3,))
+    assert cases().keys() == {"c1", "c2"}
+    rows = [
+        f"Train_Data/images/c{n}.nii.gz,Train_Data/labels/c{n}.nii.gz,{part}" for n, part in ((1, "train"), (2, "test"))
+    ]
+    Path("data/list.csv").write_text("\n".join(["image,label,phase", *rows]))
+    assert cases().keys() == {"c1"}
+    Path("data/list.csv").write_text("\n".join(["in,out,phase", *rows]))
+    assert alarms(preflight())["file-unpaired"].files == ["list.csv"]
+
+
+def test_a_file_that_misses_a_pattern_only_by_its_ending_is_reported():
+    write_layout(["i/c#"], "l/c#")
+    for folder in "il":
+        Path(f"data/{folder}/c2.nii.gz").rename(f"data/{folder}/c2.nii")
+    report = preflight(data={"images": "i/{case}.nii.gz", "labels": "l/{case}.nii.gz"})
+    assert alarms(report)["file-unpaired"].files == ["i/c2.nii", "l/c2.nii"]
+
+
+def test_scans_of_one_patient_on_both_sides_are_noticed():
+    write_layout(["patient1/patient1_frame#"], "patient1/patient1_frame#_gt", (1, 2))
+    write_layout(["patient2/patient2_frame#"], "patient2/patient2_frame#_gt", (3, 4))
+    assert not alarms(preflight(**alarms(preflight())["split-leak"].fix))
+
+
+def test_channels_take_the_places_that_name_them():
+    write_layout(["c#_ct", "c#_suv"], "c#_seg")
+    assert [file.name for file in cases(data={"modality": ["PET", "CT"]})["c1"].images] == [
+        "c1_suv.nii.gz",
+        "c1_ct.nii.gz",
+    ]
+    Path("data/dataset.json").write_text(json.dumps({"channel_names": {"0": "CT", "1": "PET"}}))
+    assert alarms(preflight(data={"modality": ["PET", "CT"]}))["image-channels"].severity == "warning"

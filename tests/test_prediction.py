@@ -119,7 +119,7 @@ def test_one_bad_input_stops_no_other(trained, cli):
     save("scans/nan.nii.gz", with_voxel(np.nan, dtype=np.float32)(image))
     Path("scans/broken.nii.gz").write_text("x")
     text = cli("predict", "--run", trained, "--out", "masks", "scans", "absent.nii", status=1)
-    assert "No mask for broken, nan and absent" in text
+    assert "No mask for absent, broken and nan" in text
     assert "warning: not-hounsfield" in text and "field of view" in text
     assert sorted(path.name for path in Path("masks").glob("*.gz")) == [
         "a_same.nii.gz",
@@ -232,3 +232,27 @@ def test_extra_transforms_travel_in_the_checkpoint(config, cli):
     cli("train", "--config", write_config(**ORACLE, preprocess=shift))
     cli("predict", "--run", "run", "--out", "masks", "--trust-imports", "data/imagesTr/case0.nii.gz")
     assert np.array_equal(voxels("masks/case0.nii.gz"), make_case(0)[1] == 2)
+
+
+def test_the_channel_order_of_a_datalist_travels_in_the_checkpoint(cli):
+    entries = []
+    for number in range(3):
+        image, label = make_case(number)
+        files = save(f"data/p{number}_z.nii.gz", image), save(f"data/p{number}_a.nii.gz", image[::-1])
+        entries.append(
+            {"image": [file.name for file in files], "label": save(f"data/p{number}_seg.nii.gz", label).name}
+        )
+    Path("data/dataset.json").write_text(json.dumps({"training": entries}))
+    cli("train", "--config", write_config(**ORACLE, data={"modality": ["CT", "CT"]}))
+    save("data/p1_unused.nii.gz", image)
+    cli("predict", "--run", "run", "--out", "masks", "--trust-imports", "data")
+    assert all(np.array_equal(voxels(f"masks/p{n}.nii.gz"), make_case(n)[1]) for n in range(3))
+    others = save("q_x.nii.gz", image), save("q_y.nii.gz", image)
+    assert "end in z and a" in cli("predict", "--run", "run", "--out", "masks", "--trust-imports", *others, status=1)
+
+
+def test_numbered_cases_are_not_taken_for_channels(cli):
+    for number in range(3):
+        save(f"scans/case_{number:04}.nii.gz", make_case(number)[0])
+    predict_with_oracle(cli, "scans", preprocess={"spacing": 2})
+    assert sorted(path.name for path in Path("masks").glob("*.gz")) == [f"case_000{n}.nii.gz" for n in range(3)]

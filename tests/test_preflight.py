@@ -141,7 +141,7 @@ def test_one_bad_file_hides_no_other():
 @pytest.mark.parametrize(
     ("file", "change", "affine", "fix"),
     [
-        (IMAGE, with_voxel(np.nan, dtype=np.float32), AFFINE, {"preprocess": {"replace_non_finite": 0}}),
+        (IMAGE, with_voxel(np.nan, dtype=np.float32), AFFINE, {"preprocess": {"replace_non_finite": -1024}}),
         (LABEL, lambda a: a, np.eye(4), {"labels": {"use_image_header": ["case1"]}}),
         (
             LABEL,
@@ -190,6 +190,14 @@ def test_a_class_that_the_crop_or_the_spacing_erases(config):
     rewrite("data/labelsTr/case2.nii.gz", with_voxel(3, (15, 15, 15)))
     assert alarms(preflight(num_classes=4))["class-erased"].severity == "warning"
     assert alarms(preflight(num_classes=4, preprocess={"spacing": [3, 3, 4]}))["class-erased"].severity == "error"
+
+
+def test_a_stray_voxel_does_not_hide_a_misplaced_mask():
+    write_dataset("data", cases=7)
+    rewrite(LABEL, lambda label: np.roll(label, 5, 0))
+    rewrite("data/labelsTr/case2.nii.gz", with_voxel(9))
+    files = {code: finding.files for code, finding in alarms(preflight()).items()}
+    assert files == {"label-out-of-range": ["labelsTr/case2.nii.gz"], "class-outlier": ["labelsTr/case1.nii.gz"]}
 
 
 def test_a_dominant_class():
@@ -280,3 +288,31 @@ def test_real_scans_raise_few_alarms(real_data):
     report = preflight(data=data, preprocess={"window": None}, patch_size=[32, 48, 32])
     assert report.ok and len(report.survey.scanned) == 260
     assert len({culprit.case.name for finding in alarms(report).values() for culprit in finding.culprits}) <= 5
+
+
+def test_two_conventions_for_one_class():
+    write_dataset("data")
+    rewrite(LABEL, renumbered(0, 1, 4))
+    assert alarms(preflight())["label-out-of-range"].fix == {"labels": {"map": {4: 2}}}
+
+
+@pytest.mark.parametrize("names", [{}, {"class_names": ["background", "liver", "kidney", "spleen"]}])
+def test_names_stay_with_their_values_when_a_class_goes(names, cli):
+    write_dataset("data", relabel=renumbered(0, 1, 3), labels=["liver", "kidney", "spleen"])
+    cli("preflight", "--config", write_config(num_classes=4, **names), "--write-fix", "fixed.yaml", status=1)
+    assert "2 spleen" in cli("preflight", "--config", "fixed.yaml")
+    assert preflight(labels={"map": {3: 2}}).config.names == ["background", "liver", "spleen"]
+
+
+def test_a_fix_drops_the_map_entry_of_a_class_that_goes(config):
+    fix = alarms(preflight(labels={"map": {2: 1, 9: 2}, "others": 0}))["class-absent"].fix
+    assert fix == {"num_classes": 2, "labels": {"map": {2: 1}}}
+    assert alarms(preflight(labels={"ignore": 0}))["class-absent"].fix is None
+
+
+def test_a_fix_never_replaces_a_config_that_is_extended(config, cli):
+    cli("preflight", "--config", config, "--write-fix", "first.yaml")
+    cli("preflight", "--config", "first.yaml", "--write-fix", "second.yaml")
+    cli("preflight", "--config", "second.yaml", "--write-fix", "first.yaml", status=2)
+    with pytest.raises(SystemExit):
+        cli("preflight", "--config", config, "--json", LABEL)

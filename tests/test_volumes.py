@@ -113,6 +113,18 @@ def test_slicer_segments_are_matched_by_name():
     assert "liver" in alarms(preflight(num_classes=2, labels={"map": {"spleen": 1}}))["label-out-of-range"].message
 
 
+def test_slicer_names_are_pinned_by_init_and_doubted_when_misspelt(cli):
+    for number, names in enumerate([["liver", "tumor"], ["liver", "tumor"], ["tumor", "liver"]]):
+        image, label = make_case(number)
+        save(f"data/case{number}.nii.gz", image)
+        write_segments(f"data/case{number}.seg.nrrd", [label], [(n, 0, v) for v, n in enumerate(names, 1)])
+    cli("init", "data", "--out", "mine.yaml", "--modality", "CT")
+    assert "map: {liver: 1, tumor: 2}" in Path("mine.yaml").read_text()
+    assert "by name" in cli("preflight", "data", "--set=labels.map={2: 1}", status=2)
+    write_segments("data/case2.seg.nrrd", [label], [("liver", 0, 1), ("tumour", 0, 2)])
+    assert "Did you mean tumor" in alarms(preflight(labels={"structures": ["liver", "tumor"]}))["class-outlier"].message
+
+
 def test_overlapping_segments_need_an_order():
     for number in range(2):
         image, label = make_case(number)

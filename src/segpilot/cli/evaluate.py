@@ -17,7 +17,7 @@ from segpilot.data.folders import unlabelled_cases
 from segpilot.data.formats import find_volumes
 from segpilot.data.layouts import read_dataset
 from segpilot.errors import ConfigError, SegpilotError
-from segpilot.evaluation.scoring import pair_folders, score
+from segpilot.evaluation.scoring import Pair, pair_folders, score
 from segpilot.evaluation.summary import Summary, pool
 from segpilot.files import write_json
 from segpilot.preflight.findings import counted
@@ -29,22 +29,12 @@ _COLUMNS |= {"hd95_mm": "HD95\nmm", "mean_surface_distance_mm": "mean\nmm"}
 
 
 def run(arguments: Namespace, terminal: Terminal) -> int:
-    config, pairs = None, []
+    config, pairs = None, list[Pair]()
     sources = len(arguments.run) + bool(arguments.config) + (arguments.num_classes is not None)
     if arguments.run and sources == len(arguments.run) and not (arguments.pred or arguments.truth):
         summary = pool(arguments.run)
     elif arguments.pred and arguments.truth and sources == 1:
-        config, dataset = _config(arguments), Dataset([])
-        pairs = pair_folders(arguments.pred, arguments.truth, _trained_on(arguments.run, config))
-        if arguments.config or (arguments.run and arguments.html):
-            with suppress(SegpilotError):  # it gives names and scans, but masks can be scored without it
-                dataset = read_dataset(config)
-        if not arguments.run:
-            config, names = completion.with_labels(config, replace(dataset, cases=[pair.truth for pair in pairs]))
-            config = completion.with_names(config, dataset, names)
-        scans = unlabelled_cases(find_volumes(arguments.images), config.data.modality) if arguments.images else []
-        images = {case.name: case.images for case in scans or dataset.cases}
-        pairs = [p._replace(truth=replace(p.truth, images=images.get(p.truth.name, ()))) for p in pairs]
+        config, pairs = _paired(arguments)
         summary = score(pairs, config, terminal.progress)
     else:
         raise ConfigError(
@@ -58,6 +48,19 @@ def run(arguments: Namespace, terminal: Terminal) -> int:
     if arguments.html:
         write_scores_page(summary, arguments.html, pairs, config)
     return 0
+
+
+def _paired(arguments: Namespace) -> tuple[Config, list[Pair]]:
+    config, dataset = _config(arguments), Dataset([])
+    with suppress(SegpilotError):  # it gives names and scans, but masks can be scored without it
+        dataset = read_dataset(config) if arguments.num_classes is None else dataset
+    if not arguments.run:  # a run's config is complete
+        config, names = completion.with_labels(config, dataset) if dataset.cases else (config, {})
+        config = completion.with_names(config, dataset, names)
+    pairs = pair_folders(arguments.pred, arguments.truth, config.labels, _trained_on(arguments.run, config))
+    scans = unlabelled_cases(find_volumes(arguments.images), [["0000"]]) if arguments.images else dataset.cases
+    images = {case.name: case.images for case in scans}
+    return config, [p._replace(truth=replace(p.truth, images=images.get(p.truth.name, ()))) for p in pairs]
 
 
 def _config(arguments: Namespace) -> Config:

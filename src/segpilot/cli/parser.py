@@ -11,6 +11,12 @@ def _positive(text: str) -> float:
     return float(text)
 
 
+def _report(text: str) -> Path:
+    if text.lower().endswith((".nii", ".gz", ".nrrd", ".nhdr", ".mha", ".mhd", ".dcm", ".pt", ".yaml")):
+        raise argparse.ArgumentTypeError(f"{text} is named like an input, and is never written to")
+    return Path(text)
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "segpilot",
@@ -45,8 +51,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("folder", nargs="?", metavar="DIR", help="check this folder, without a config")
     add("--config", type=Path, metavar="C", help="default: configs/btcv.yaml")
     add("--num-classes", type=int, metavar="N", help="with DIR; background counts")
-    add("--json", type=Path, metavar="F", help="write the report for programs")
-    add("--html", type=Path, metavar="F", help="write the report with pictures")
+    add("--json", type=_report, metavar="F", help="write the report for programs")
+    add("--html", type=_report, metavar="F", help="write the report with pictures")
     add("--write-fix", type=Path, metavar="F", help="write a config with the likeliest cures")
     add("--strict", action="store_true", help="fail on warnings too")
 
@@ -74,7 +80,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--run", type=Path, action="append", default=[], help="gives them too; without --pred, a fold to pool")
     add("--num-classes", type=int, metavar="N", help="background counts")
     for kind in ("json", "csv", "html"):
-        add(f"--{kind}", type=Path, metavar="F", help=f"write the scores as {kind.upper()}")
+        add(f"--{kind}", type=_report, metavar="F", help=f"write the scores as {kind.upper()}")
 
     export = command("export", "write the network as ONNX", "--run runs/mine --out mine.onnx")
     export.add_argument("--run", required=True, help="a run's folder or a checkpoint")

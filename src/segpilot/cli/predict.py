@@ -15,7 +15,7 @@ def run(arguments: Namespace, terminal: Terminal) -> int:
     config = load_config(arguments.config, arguments.set) if arguments.config else None
     models = [load_model(run, config, arguments.set, arguments.trust_imports) for run in arguments.run]
     check_ensemble(models, arguments.run)
-    cases = find_inputs(arguments.inputs, models[0].config, arguments.out)
+    cases = find_inputs(arguments.inputs, models[0], arguments.out)
     terminal.say(
         f"Predicting {counted(len(cases), 'scan')} with {counted(len(models), 'model')} on {models[0].runtime}."
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from segpilot.cli.terminal import Terminal
 from segpilot.config import Config, load_config
-from segpilot.config.loading import parse_override
+from segpilot.config.loading import config_files, parse_override
 from segpilot.config.yaml_text import Entry, commented
 from segpilot.errors import ConfigError
 from segpilot.files import write_json, write_text
@@ -30,7 +30,9 @@ def run(arguments: Namespace, terminal: Terminal) -> int:
         config = load_config(source, arguments.set)
         report = check(config, terminal.progress)
     show(report, terminal)
-    inputs = {path.resolve() for path in (source, report.survey.dataset.datalist) if path}
+    inputs = {
+        path.resolve() for path in (*(config_files(source) if source else ()), report.survey.dataset.datalist) if path
+    }
     for path in filter(None, (arguments.json, arguments.html, arguments.write_fix)):
         if path.resolve() in inputs:
             raise ConfigError(f"{path} is an input, and is never written to. Choose another name.")

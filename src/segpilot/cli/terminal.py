@@ -1,8 +1,10 @@
 """The terminal: log lines, a progress bar and tables. Nothing that a user named is read as markup."""
 
+import io
 import logging
 import os
 import re
+import sys
 import threading
 import time
 from collections.abc import Iterable, Sequence
@@ -25,6 +27,8 @@ def _plain(text: object, style: str = "") -> Text:
 class Terminal(logging.Handler):
     def __enter__(self) -> "Terminal":
         self._quiet = os.environ.get("RANK", "0") != "0"  # under torchrun, one rank speaks
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # names in any script, under any locale
         self._out, self._err = Console(quiet=self._quiet), Console(stderr=True)
         if not self._out.is_terminal:
             self._out.width = 200  # a log file has no edge to fold at

@@ -32,6 +32,11 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     return make_config(content, str(path), overrides, documents)
 
 
+def config_files(path: Path) -> list[Path]:
+    """The file, and all that it extends."""
+    return [Path(document.source) for document in _chain(path, ())]
+
+
 def make_config(
     content: dict[str, Any], source: str, overrides: Sequence[str] = (), documents: Sequence[Document] = ()
 ) -> Config:

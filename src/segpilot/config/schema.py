@@ -92,6 +92,14 @@ def _regular_expression(pattern: str) -> str:
     return pattern
 
 
+def _quoted_numbers(value: Any) -> Any:
+    """An optimiser's arguments have no types here that would turn "0.001" into a number."""
+    number = re.compile(r"\d*\.?\d+([eE][-+]?\d+)?")
+    if not isinstance(value, dict):
+        return value
+    return {key: float(v) if isinstance(v, str) and number.fullmatch(v) else v for key, v in value.items()}
+
+
 def _default_cache() -> str:
     return str(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "segpilot").expanduser())
 
@@ -219,7 +227,7 @@ class Config(Section):
     augment: Transforms = []
     model: Annotated[Component, _named("unetr")] = Component(name="unetr")
     loss: Annotated[Component, _named("DiceCELoss")] = Component(name="DiceCELoss")
-    optimizer: Annotated[Component, _named("AdamW")] = Component(name="AdamW")
+    optimizer: Annotated[Component, _named("AdamW"), BeforeValidator(_quoted_numbers)] = Component(name="AdamW")
     train: Train = Train()
     inference: Inference = Inference()
     evaluation: Evaluation = Evaluation()

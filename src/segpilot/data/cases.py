@@ -42,6 +42,7 @@ class Dataset:
     folds: list[dict[str, list[str]]] = field(default_factory=list)  # nnU-Net's splits_final.json
     unpaired: list[Path] = field(default_factory=list)
     datalist: Path | None = None
+    channels: list[str] = field(default_factory=list)  # the words that mark each channel's file
 
 
 def with_unique_names(cases: Sequence[Case]) -> list[Case]:

@@ -1,6 +1,6 @@
 """Fills into a config what the data set knows, so that a checkpoint needs the data set no more."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +15,8 @@ from segpilot.data.names import folded
 from segpilot.data.reading import IGNORED_SEGMENT, open_image
 from segpilot.errors import ConfigError, DataError, did_you_mean
 
+_SLICER = (".nrrd", ".nhdr")
+
 
 def with_labels(config: Config, dataset: Dataset) -> tuple[Config, dict[int, str]]:
     """The config with `labels` completed, and the data set's names for the source values."""
@@ -25,6 +27,7 @@ def with_labels(config: Config, dataset: Dataset) -> tuple[Config, dict[int, str
     structures = labels.structures or sorted({name for case in cases for name in case.structures})
     segments = [] if structures else _segment_names(cases)
     if segments:
+        _refuse_numbers_for_segments(config, cases)
         change["map"], names = _segment_map(config, segments)
     else:
         names = dict(enumerate(["background", *structures])) if structures else dataset.value_names
@@ -36,10 +39,20 @@ def _segment_names(cases: Sequence[Case]) -> list[str]:
     names: dict[str, str] = {}
     for case in cases:
         with suppress(DataError):  # the scan reports it
-            if case.label and ending(case.label) in (".nrrd", ".nhdr"):
+            if case.label and ending(case.label) in _SLICER:
                 for segment in open_volume(case.label).segments:
                     names.setdefault(folded(segment.name), segment.name)
     return list(names.values())
+
+
+def _refuse_numbers_for_segments(config: Config, cases: Sequence[Case]) -> None:
+    if all(value_span(key) for key in config.labels.map):
+        mixed = any(case.label and ending(case.label) not in _SLICER for case in cases) and not config.class_names
+        if config.labels.map or mixed:
+            raise ConfigError(
+                "labels.map: 3D Slicer renumbers its segments, so their numbers can be neither mapped nor matched "
+                "with other masks. Give each its class by name, as in labels: {map: {liver: 1, tumour: 2}}."
+            )
 
 
 def _segment_map(config: Config, segments: list[str]) -> tuple[dict[Any, Any], dict[int, str]]:
@@ -64,6 +77,13 @@ def _by_value(labels: Labels, names: dict[int, str]) -> dict[Any, Any]:
             hint = did_you_mean(key, names.values())
             raise ConfigError(f"labels.map: the data set names no structure {key}. Use its value.{hint}")
     return {key if value_span(key) else values[folded(str(key))]: to for key, to in labels.map.items()}
+
+
+def without_displaced(config: Config, names: dict[int, str], present: Collection[int]) -> dict[int, str]:
+    """A value that no mask holds gives up its name when the map gives its class to another value."""
+    number_of = LabelMap.of(config).number_of
+    taken = {number_of(value) for value in present if value in names}
+    return {value: name for value, name in names.items() if value in present or number_of(value) not in taken}
 
 
 def class_table(config: Config, names: dict[int, str]) -> dict[int, str]:

@@ -12,16 +12,16 @@ from typing import Any
 
 from segpilot.data.cases import MAX_CASES, PART_WORDS, Case, Dataset, Part
 from segpilot.data.formats import ending, find_volumes, stem
-from segpilot.data.names import case_name, folded, on_disk, words_of
+from segpilot.data.names import case_name, folded, joined, on_disk, words_of
 from segpilot.errors import DataError
 from segpilot.files import read_text
 
 MAX_BYTES = 32 * 2**20
 _COLUMNS = {
     "label": {"label", "labels", "mask", "masks", "seg", "segmentation", "gt"},
-    "image": {"image", "images", "img", "scan", "volume"},
+    "image": {"image", "images", "img", "scan", "volume", "nifti"},
     "part": {"split", "set", "subset", "partition"},
-    "patient": {"patient", "subject", "group"},
+    "patient": {"patient", "subject"},
     "name": {"case", "id", "name"},
 }
 _FILLERS = {"path", "file", "filename", "filepath", "id", "name"}
@@ -67,6 +67,8 @@ class _Object(dict[str, Any]):
 
 def _read_json(path: Path) -> Any:
     text = read_text(path, MAX_BYTES)
+    if not text.strip():
+        raise ValueError("it is empty")
     if text.count("{") + text.count("[") > 4 * MAX_CASES:  # before they take gigabytes as objects
         raise ValueError(f"it has more entries than the limit of {MAX_CASES:,} cases needs")
     return json.loads(text, object_pairs_hook=_Object)
@@ -119,10 +121,13 @@ def _listed_case(root: Path, images: list[str], label: str | None, part: Part | 
 def _read_label_table(table: Any, dataset: Dataset) -> None:
     """Decathlon has {value: name}; nnU-Net has {name: value}, and {name: [values]} for regions."""
     if not isinstance(table, _Object):
-        dataset.value_names = dict(enumerate(map(str, table))) if isinstance(table, list) else {}
-        return
-    if all(re.fullmatch(r"-?\d+", key) for key in table):
-        dataset.value_names = {int(key): str(name) for key, name in table.items()}
+        names = table if isinstance(table, list) else []
+        first = 0 if names and re.fullmatch("back ?ground|bg", folded(str(names[0]))) else 1
+        table = _Object([(str(value), name) for value, name in enumerate(names, first)])
+    if all(key.isdigit() for key in table) or any(isinstance(v, str) and not v.isdigit() for v in table.values()):
+        for key in (key for key in table if not re.fullmatch(r"-?\d+", key)):
+            raise ValueError(f'"labels" must pair whole numbers with names, but has "{key}": {table[key]!r}')
+        dataset.value_names = {int(key): str(name or "").strip() or f"class {key}" for key, name in table.items()}
         return
     for key, entry in table.items():
         values = [int(value) for value in (entry if isinstance(entry, list) else [entry])]
@@ -140,7 +145,7 @@ def _read_label_table(table: Any, dataset: Dataset) -> None:
 def _table(path: Path, modality: Sequence[str]) -> tuple[list[str | None], list[tuple[int, list[str]]]]:
     """What each column holds, and the numbered rows below the header, wherever that stands."""
     text = read_text(path, MAX_BYTES)
-    channels = ["_".join(words_of(name)) for name in modality]
+    channels = [joined(name) for name in modality]
     for delimiter in ",;\t|":
         rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
         for _, header in zip(range(50), rows, strict=False):
@@ -170,6 +175,9 @@ def _from_table(path: Path, root: Path, modality: Sequence[str]) -> Dataset:
             raise ValueError(f"two columns could be the {role}. Rename the one that isn't.")
     if len(rows) > MAX_CASES:
         raise ValueError(f"it has more than the limit of {MAX_CASES:,} cases")
+    for column in (column for column, role in enumerate(roles) if role is None):  # a split under another title
+        if "part" not in roles and all(folded("".join(row[column : column + 1])) in PART_WORDS for _, row in rows):
+            roles[column] = "part"
     cases = []
     for line, row in rows:
         cells = {role: cell.strip() for role, cell in zip(roles, row + [""] * len(roles), strict=False) if role}

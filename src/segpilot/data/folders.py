@@ -7,7 +7,7 @@ from pathlib import Path
 
 from segpilot.data.cases import Case, Dataset, Part
 from segpilot.data.formats import find_volumes, open_volume, stem
-from segpilot.data.names import Name, case_name, folded, in_channel_order
+from segpilot.data.names import Name, case_name, folded, in_channel_order, joined
 from segpilot.errors import DataError
 
 Words = tuple[str, ...]
@@ -35,8 +35,7 @@ def read_folders(root: Path, modality: Sequence[str], structures: Sequence[str] 
     cases = [_case(group, channels if several else [], by_structure) for group in groups]
     used = {image for case in cases for image in case.images}
     spare = [n.path for g in groups if not several for n in g.images.values() if n.path not in used]
-    cases += unlabelled_cases([n.path for n in alone if n.part == "test" and not n.is_label], modality)
-    return Dataset(cases, unpaired=[name.path for name in alone if name.part != "test"] + spare)
+    return Dataset(cases, unpaired=[name.path for name in alone if name.part != "test"] + spare, channels=channels)
 
 
 def pair(images: list[Name], labels: list[Name]) -> tuple[list[Group], list[Name]]:
@@ -109,24 +108,46 @@ def _sibling(path: Path, own: str, channel: str) -> Path:
     return path.with_name(path.name[:start] + channel + path.name[start + len(own) :])
 
 
+def unlabelled_cases(paths: Sequence[Path], namings: Sequence[Sequence[str]]) -> list[Case]:
+    """Scans without labels. Files are one case's channels only if one of the `namings` marks them so.
+
+    A naming has the words of each channel, as in ('t1', 'flair') for b1_t1 and b1_flair, or t1/b1 and flair/b1.
+    """
+    cases, left = [], [path for path in paths if not _has_channels(path)]
+    whole = sorted(set(paths) - set(left))
+    for naming in namings:
+        groups: dict[object, dict[int, Path]] = defaultdict(dict)
+        keys = {path: _channel_of(path, naming) for path in left}
+        for path, (key, channel) in keys.items():
+            if channel is not None:
+                groups[key].setdefault(channel, path)
+        complete = {key: files for key, files in groups.items() if len(files) == len(naming)}
+        if naming[0] == "0000" and any(key in complete and channel is None for key, channel in keys.values()):
+            continue  # case_0000 and case_0001 are numbered cases, unless there are two channels
+        for files in complete.values():
+            images = tuple(files[channel] for channel in range(len(naming)))
+            cases.append(Case(case_name(images[:1], naming[0].split("_")), images))
+        taken = {image for case in cases for image in case.images}
+        # What remains of a complete case is a sequence that training didn't use.
+        left = [
+            p for p, (key, channel) in keys.items() if p not in taken and (channel is not None or key not in complete)
+        ]
+    return cases + [Case(case_name([path]), (path,)) for path in sorted([*whole, *left])]
+
+
+def _channel_of(path: Path, naming: Sequence[str]) -> tuple[object, int | None]:
+    """What a file's name shares with the rest of its case, and which channel it is."""
+    folder, name = path.absolute().parent, "_" + "_".join(Name.of(path, path.parent).words)
+    for channel, words in sorted(enumerate(naming), key=lambda entry: -len(entry[1])):
+        if name.endswith(f"_{words}"):
+            return (folder, name.removesuffix(f"_{words}")), channel
+        if joined(folder.name) == words and len(naming) > 1:
+            return (folder.parent, name), channel
+    return (folder, name.rpartition("_")[0]), None
+
+
 def _has_channels(path: Path) -> bool:
     try:
         return open_volume(path).channels > 1
     except DataError:
         return False
-
-
-def unlabelled_cases(paths: Sequence[Path], modality: Sequence[str]) -> list[Case]:
-    """Scans that have no label to pair with. With several channels, a name's last word is the channel."""
-    groups: dict[tuple[Path, Words], dict[str, Path]] = defaultdict(dict)
-    for path in paths:
-        *words, last = Name.of(path, path.parent).words or ("",)
-        own = len(modality) == 1 or last in groups.get((path.parent, tuple(words)), {})
-        own = own or (last.isdigit() and not last.startswith("000")) or _has_channels(path)
-        groups[(path, ()) if own else (path.parent, tuple(words))][last] = path
-    numbered = all(stem(path).endswith("_0000") for path in paths)
-    cases = []
-    for files in groups.values():
-        images = tuple(files[channel] for channel in in_channel_order(list(files), modality))
-        cases.append(Case(case_name(images, ["0000"] if numbered else []), images, part="test"))
-    return cases

@@ -98,7 +98,7 @@ def companions(path: Path) -> list[Path]:
         return sorted(file for file in path.iterdir() if file.is_file() and not file.name.startswith("."))
     if path.suffix.lower() not in (".mhd", ".nhdr"):
         return [path]
-    with path.open(errors="replace") as file:
+    with path.open(encoding="utf-8", errors="replace") as file:
         named = re.search(r"^(?:ElementDataFile *=|data ?file:) *(.+?)\s*$", file.read(2**20), re.M)
     return [path, path.parent / named[1]] if named and (path.parent / named[1]).is_file() else [path]
 

@@ -8,7 +8,8 @@ from segpilot.config import Config
 from segpilot.data.cases import MAX_CASES, Dataset, with_unique_names
 from segpilot.data.datalists import is_datalist, read_datalist, read_folds
 from segpilot.data.folders import read_folders
-from segpilot.data.names import folded, on_disk
+from segpilot.data.formats import READERS
+from segpilot.data.names import channel_names, folded, on_disk
 from segpilot.data.patterns import read_patterns
 from segpilot.errors import ConfigError, DataError, did_you_mean, listed
 
@@ -43,7 +44,7 @@ def _datalist(root: Path, config: Config) -> Dataset | None:
     dataset = read_datalist(path, root, config.data.modality)
     if not dataset.cases:  # nnU-Net's describes the folders and lists nothing
         folders = _folders(root, config)
-        dataset = replace(dataset, cases=folders.cases, unpaired=folders.unpaired)
+        dataset = replace(dataset, cases=folders.cases, unpaired=folders.unpaired, channels=folders.channels)
     return dataset
 
 
@@ -59,6 +60,18 @@ def _btcv_archive(root: Path, config: Config) -> Dataset | None:
 
 def _folders(root: Path, config: Config) -> Dataset:
     return read_folders(root, config.data.modality, config.labels.structures)
+
+
+def _unread_lists(root: Path) -> list[Path]:
+    """Tables that name scans but weren't recognised. They may hold the split that the user means."""
+    tables = [file for file in sorted(root.iterdir()) if file.suffix.lower() in (".csv", ".tsv") and file.is_file()]
+    return [file for file in tables if not file.name.startswith(".") and _names_scans(file)]
+
+
+def _names_scans(table: Path) -> bool:
+    with table.open("rb") as file:
+        start = file.read(2**14).lower()
+    return any(ending.encode() in start for ending in READERS)
 
 
 LAYOUTS: list[Callable[[Path, Config], Dataset | None]] = [_patterns, _datalist, _btcv_archive, _folders]
@@ -89,6 +102,11 @@ def read_dataset(config: Config) -> Dataset:
             f"found no image with a label.{seen} Put them into images/ and labels/ under the same names, or "
             "describe the layout with data.images and data.labels, such as '{case}/ct.nii.gz'.",
         )
+    spellings = {channel_names(case.images) for case in dataset.cases if len(case.images) > 1}
+    if not dataset.channels and len(spellings) == 1:
+        dataset.channels = list(*spellings)
+    if not dataset.datalist and not config.data.images:
+        dataset.unpaired += _unread_lists(root)
     for folder in (root, root.resolve().parent.parent / "nnUNet_preprocessed" / root.resolve().name):
         if not dataset.folds and (folder / "splits_final.json").is_file():
             dataset.folds = read_folds(folder / "splits_final.json")

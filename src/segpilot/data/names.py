@@ -14,13 +14,14 @@ from segpilot.data.formats import stem
 _IMAGE = "images?|imaging|imgs?|volumes?|vols?|scans?|raw|dicom|predictions?|preds?"
 _LABEL = "labels?|labelmaps?|lbls?|masks?|segs?|segmentations?|gt|groundtruth|ground|truth|annotations?"
 _ROLE = re.compile(rf"(?:({_LABEL})|{_IMAGE})(tr|ts|va|val)?(\d*)")
+_PART_FOLDER = re.compile(rf"({'|'.join(PART_WORDS)})(data|set|dataset|cases|split)?")
 _GLUED_LABEL = re.compile(r"(.*\d)(seg|mask|label|gt)")
 _MODALITY = re.compile(r"ct|cbct|mri?|pet?|suv|us|t1\w?\w?|t2\w?|flair|adc|dwi")
 
 
 def folded(text: str) -> str:
-    """Equal for names that differ only in letter case, or in how a system encodes accents."""
-    return unicodedata.normalize("NFC", text).strip().casefold()
+    """Equal for names that differ only in letter case, or in how accents, widths and spaces are encoded."""
+    return unicodedata.normalize("NFKC", text).strip().casefold()
 
 
 def words_of(text: str) -> list[str]:
@@ -54,8 +55,8 @@ class Name:
                     words.append(glued[1])
                 else:
                     words.append(word)
-            if len(words) == 1 and words[0] in PART_WORDS and level < len(pieces):
-                part = PART_WORDS[words.pop()]
+            if level < len(pieces) and (folder_part := _PART_FOLDER.fullmatch("".join(words))):
+                part, words = PART_WORDS[folder_part[1]], []
             # A mask often keeps its image's name, so a folder of labels outranks "img" in the name.
             is_label = any(roles) or (is_label and not (roles and level < len(pieces)))
             levels.append(words)
@@ -84,10 +85,24 @@ def _is_generic(word: str) -> bool:
     return bool(_MODALITY.fullmatch(word) or (role and not role[3]))
 
 
+def joined(text: str) -> str:
+    return "_".join(words_of(text))
+
+
 def in_channel_order(channels: Sequence[str], modality: Sequence[str]) -> list[str]:
-    """Channels as data.modality lists them, if it names them, and in alphabetical order if not."""
-    named = ["_".join(words_of(name)) for name in modality]
-    return named if len(set(named)) == len(named) and set(named) <= set(channels) else sorted(channels)
+    """A channel that data.modality names takes its place there. The others fill the gaps in alphabetical order."""
+    named = [joined(name) for name in modality]
+    places = [name if name in channels and named.count(name) == 1 else None for name in named]
+    others = iter(sorted(set(channels) - set(places)))
+    ordered = [name for place in places if (name := place or next(others, None)) is not None]
+    return ordered if all(places) else [*ordered, *others]
+
+
+def channel_names(images: Sequence[Path]) -> tuple[str, ...]:
+    """The words that tell one case's files apart, such as ('t1', 'flair')."""
+    words = [[*words_of(image.parent.name), *words_of(stem(image))] for image in images]
+    shared = set(words[0]).intersection(*words)
+    return tuple("_".join(dict.fromkeys(word for word in own if word not in shared)) for own in words)
 
 
 def on_disk(root: Path, written: str) -> Path:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from segpilot.data.cases import Case, Dataset
-from segpilot.data.formats import find_volumes
+from segpilot.data.formats import READERS, ending, find_volumes
 from segpilot.data.names import folded, on_disk
 
 
@@ -32,6 +32,8 @@ def read_patterns(root: Path, images: Sequence[str], labels: str) -> Dataset:
             files = found.setdefault(folded(hit["case"]), {})
             if files.setdefault(hit.groupdict().get("structure", role), path) != path:
                 unpaired.append(path)
+        elif any(m.fullmatch(relative.removesuffix(ending(path) or "") + end) for m in matchers for end in READERS):
+            unpaired.append(path)  # it would fit, but for its ending
     cases = []
     for key, files in found.items():
         structures = {role: path for role, path in files.items() if isinstance(role, str)}
@@ -43,20 +45,17 @@ def read_patterns(root: Path, images: Sequence[str], labels: str) -> Dataset:
     return Dataset(cases, unpaired=unpaired)
 
 
-def match_scans(paths: Sequence[Path], images: Sequence[str]) -> tuple[list[Case], list[Path]]:
-    """Scans to predict, grouped by the file names of the channels' patterns; and those that fit none."""
+def match_scans(paths: Sequence[Path], images: Sequence[str]) -> list[Case]:
+    """Scans to predict, grouped by the file names of the channels' patterns."""
     tails = [pattern.rpartition("/")[2] for pattern in images]
     by_name = len(set(tails)) == len(tails)
     matchers = [re.compile(f"(?:^|.*/){matcher(p).pattern}", re.I) for p in (tails if by_name else images)]
     found: dict[tuple[Path | None, str], dict[int, Path]] = {}
-    others = []
     for path in paths:
         hits = [(n, hit) for n, m in enumerate(matchers) if (hit := m.fullmatch(path.absolute().as_posix()))]
         if hits:
             channel, hit = min(hits, key=lambda entry: sum(map(len, entry[1].groups())))
             name = hit.groupdict().get("case") or path.absolute().parent.name
             one_folder = len({pattern.rpartition("/")[0] for pattern in images}) == 1
-            files = found.setdefault((path.parent if one_folder else None, name), {})
-        if not hits or files.setdefault(channel, path) != path:
-            others.append(path)
-    return [Case(name, tuple(files[n] for n in sorted(files))) for (_, name), files in found.items()], others
+            found.setdefault((path.parent if one_folder else None, name), {}).setdefault(channel, path)
+    return [Case(name, tuple(files[n] for n in sorted(files))) for (_, name), files in found.items()]

@@ -1,7 +1,7 @@
 """A case's files as arrays on its image's grid, with the config's cures applied."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from segpilot.data.grid import Grid
 from segpilot.data.labels import not_whole
 from segpilot.data.names import folded, words_of
 from segpilot.data.volume import Volume, in_slabs
-from segpilot.errors import DataError, listed
+from segpilot.errors import DataError, did_you_mean, listed
 
 IGNORED_SEGMENT = -(2**15)  # the source value of a segment that is mapped to ignore
 
@@ -75,6 +75,7 @@ class Label:
     grid: Grid
     source: Volume | np.ndarray
     notes: list[str] = field(default_factory=list)
+    doubt: str | None = None
 
     def slabs(self) -> Iterator[np.ndarray]:
         if isinstance(self.source, np.ndarray):
@@ -92,7 +93,7 @@ def open_label(case: Case, settings: Labels, image: Grid | None) -> Label:
         return _from_structures(case, settings, image)
     volume = open_volume(case.label)
     if volume.segments:
-        label = Label(volume.grid, _from_segments(volume, settings))
+        label = Label(volume.grid, _from_segments(volume, settings), doubt=_misspelt_segment(volume, settings))
     elif volume.channels > 1:
         label = _from_channels(volume)
     else:
@@ -110,7 +111,7 @@ def label_settings(case: Case, settings: Labels) -> tuple[object, ...]:
 def _placed(label: Label, volume: Volume, case: Case, settings: Labels, image: Grid | None) -> Label:
     in_place = image and not volume.spacing_fault() and label.grid.matches(image)
     if image and not in_place and label.grid.shape == image.shape and case.is_among(settings.use_image_header):
-        return Label(image, label.source, label.notes)
+        return replace(label, grid=image)
     if fault := volume.spacing_fault():
         raise fault
     if image is None or label.grid.matches(image):
@@ -120,7 +121,7 @@ def _placed(label: Label, volume: Volume, case: Case, settings: Labels, image: G
 
         array, matrix = label.read(label.grid), image.voxels_in(label.grid)
         moved = affine_transform(array, matrix, output_shape=image.shape, order=0, mode="grid-constant")
-        return Label(image, moved, label.notes)
+        return replace(label, grid=image, source=moved)
     raise LabelGridError(volume, image)
 
 
@@ -137,14 +138,24 @@ def _from_channels(volume: Volume) -> Label:
     raise DataError("label-channels", volume.path, "it holds colours" if volume.colour else f"it has {cause}")
 
 
-def _from_segments(volume: Volume, settings: Labels) -> np.ndarray:
+def _segment_values(settings: Labels) -> dict[str, int | str]:
     """Slicer renumbers segments as it pleases, so only their names count."""
     values: dict[str, int | str] = {folded(name): n for n, name in enumerate(settings.structures or (), 1)}
-    values = values or {folded(str(key)): to for key, to in settings.map.items() if not value_span(key)}
+    return values or {folded(str(key)): to for key, to in settings.map.items() if not value_span(key)}
+
+
+def _misspelt_segment(volume: Volume, settings: Labels) -> str | None:
+    wanted, found = _segment_values(settings).keys(), {folded(segment.name) for segment in volume.segments}
+    hints = ((name, did_you_mean(name, wanted - found)) for name in sorted(found - wanted))
+    return next((f"its segment {name} is not listed.{hint}" for name, hint in hints if hint), None)
+
+
+def _from_segments(volume: Volume, settings: Labels) -> np.ndarray:
+    values = _segment_values(settings)
     others = 0 if settings.structures else settings.others
     segments = [(values.get(folded(segment.name), others), segment) for segment in volume.segments]
     if unlisted := [segment.name for value, segment in segments if value is None]:
-        cause = f"labels.map gives no class to the segment {listed(unlisted)}. Add it, or set labels.others: 0"
+        cause = f"labels.map gives no class to the segment {listed(unlisted)}. Add it by name, or set labels.others: 0"
         raise DataError("label-out-of-range", volume.path, cause)
     layers, label = volume.read(), np.zeros(volume.grid.shape, np.int16, order="F")
     numbered = [(IGNORED_SEGMENT if value == "ignore" else int(value or 0), s) for value, s in segments]

@@ -8,13 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from segpilot.config import Config
 from segpilot.data.cases import Case, Dataset, with_unique_names
 from segpilot.data.datalists import read_datalist
 from segpilot.data.folders import unlabelled_cases
 from segpilot.data.formats import find_volumes, stem
 from segpilot.data.grid import by
-from segpilot.data.names import Name
+from segpilot.data.names import Name, joined
 from segpilot.data.patterns import match_scans
 from segpilot.errors import ConfigError, SegpilotError, listed
 from segpilot.inference.models import Model
@@ -26,9 +25,9 @@ from segpilot.preflight.survey import Scanned, Survey
 log = logging.getLogger(__name__)
 
 
-def find_inputs(inputs: Sequence[Path], config: Config, out: Path) -> list[Case]:
+def find_inputs(inputs: Sequence[Path], model: Model, out: Path) -> list[Case]:
     """Files, folders, and the test sections of datalists."""
-    cases, paths = [], []
+    config, cases, paths = model.config, [], []
     for path in inputs:
         if path.suffix.lower() in (".json", ".csv", ".tsv"):
             listed_cases = read_datalist(path, path.parent, config.data.modality).cases
@@ -38,15 +37,10 @@ def find_inputs(inputs: Sequence[Path], config: Config, out: Path) -> list[Case]
         else:
             paths.append(path)
     paths = list({path.absolute(): path for path in paths}.values())
-    if config.data.images:
-        matched, others = match_scans(paths, config.data.images)
-        if len(config.data.images) > 1:  # only the patterns know the channels' order
-            cases += matched
-            if matched and others:
-                log.info("Skipped what fits no pattern of data.images: %s.", listed(others, 3))
-            cases += [] if matched else unlabelled_cases(others, ["one file a case"])
-            paths = []
-    cases += unlabelled_cases(paths, config.data.modality)
+    found = _grouped(paths, model)
+    if skipped := set(paths) - {image for case in found for image in case.images}:
+        log.info("Skipped what is none of the model's channels: %s.", listed(sorted(skipped), 3))
+    cases += found
     if not cases:
         raise ConfigError(f"Found no scan in {listed(inputs)}. Of a datalist, the test section is predicted.")
     stems = Counter(stem(case.images[0]) for case in cases)
@@ -55,6 +49,20 @@ def find_inputs(inputs: Sequence[Path], config: Config, out: Path) -> list[Case]
         if case.images == (file,) and {file, file.parent} & {*inputs} and stems[stem(file)] == 1:
             cases[index] = case if case.name in stem(file) else replace(case, name=stem(file))
     return with_unique_names(cases)
+
+
+def _grouped(paths: list[Path], model: Model) -> list[Case]:
+    """The order of channels is never guessed: a wrong one gives a wrong mask, and no error."""
+    data = model.config.data
+    if data.images and len(data.images) > 1 and (matched := match_scans(paths, data.images)):
+        return matched
+    numbered = [f"{channel:04}" for channel in range(len(data.modality))]
+    by_modality = [joined(name) for name in data.modality if len(data.modality) > 1]
+    namings = [n for n in (model.channel_names, by_modality, numbered) if len(set(n) - {""}) == len(numbered)]
+    cases = unlabelled_cases(paths, namings)
+    if len(numbered) > 1 and any(len(case.images) == 1 for case in cases):
+        log.info("A scan is one file with all channels, or files whose names end in %s.", listed(namings[0]))
+    return cases
 
 
 def _scans_in(folder: Path, out: Path) -> list[Path]:

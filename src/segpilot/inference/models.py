@@ -27,7 +27,8 @@ class Model:
     network: torch.nn.Module
     runtime: Runtime
     source_values: list[int]  # what its masks hold for each class
-    field_of_view: list[list[float]] | None  # the smallest and the largest in training, in mm
+    field_of_view: list[list[float]] | None = None  # the smallest and the largest in training, in mm
+    channel_names: Sequence[str] = ()  # the words that marked each channel's file in training
 
 
 def load_model(run: str, config: Config | None = None, overrides: Sequence[str] = (), trusted: bool = False) -> Model:
@@ -47,7 +48,8 @@ def load_model(run: str, config: Config | None = None, overrides: Sequence[str] 
     load_exactly(network, checkpoint, config)
     stored = checkpoint.content if checkpoint.is_ours else {}
     values = stored.get("source_values") or LabelMap.of(config).source_values()
-    return Model(config, network.to(runtime.device).eval(), runtime, values, stored.get("field_of_view"))
+    network.to(runtime.device).eval()
+    return Model(config, network, runtime, values, stored.get("field_of_view"), stored.get("channel_names", ()))
 
 
 def stored_config(checkpoint: Checkpoint, overrides: Sequence[str] = ()) -> Config:
@@ -77,7 +79,7 @@ def check_ensemble(models: Sequence[Model], runs: Sequence[str]) -> None:
     for model, run in zip(models, runs, strict=True):
         for what, ours, theirs in (
             ("classes", models[0].config.names, model.config.names),
-            ("channels", models[0].config.data.modality, model.config.data.modality),
+            ("channels", *([name.upper() for name in m.config.data.modality] for m in (models[0], model))),
             ("label values", _meanings(models[0], models[0]), _meanings(model, models[0])),
         ):
             if ours != theirs:

@@ -52,6 +52,8 @@ def plan(
     }
     if structures := survey.config.labels.structures:
         entries["labels.structures"] = Entry(structures, "One mask file each. Where two overlap, the later one wins.")
+    elif segments := survey.config.labels.map:
+        entries["labels.map"] = Entry(segments, "3D Slicer's segments by name, since it renumbers them.")
     survey = _check_and_cure(entries, progress).survey
     entries |= {"preprocess.spacing": preprocessing.spacing(survey), "preprocess.window": preprocessing.window(survey)}
     survey = _check_and_cure(entries, progress).survey

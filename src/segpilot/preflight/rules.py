@@ -16,6 +16,7 @@ IMAGE_RULES: list[Rule] = [  # these need no label, and check the inputs of `pre
 ]
 DATA_RULES: list[Rule] = [
     *IMAGE_RULES,
+    rules_images.channel_order,
     rules_labels.scans_as_labels,
     rules_labels.out_of_range,
     rules_labels.absent_classes,
@@ -24,6 +25,7 @@ DATA_RULES: list[Rule] = [
     rules_labels.empty_labels,
     rules_labels.dominant_class,
     rules_files.repeated_scans,
+    rules_files.undeclared_patients,
     rules_files.unpaired,
     rules_outliers.sizes,
     rules_outliers.classes,

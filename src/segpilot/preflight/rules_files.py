@@ -1,8 +1,10 @@
 """Findings about single files, and about how the cases are paired and split."""
 
+import re
 from collections import defaultdict
 
-from segpilot.config.schema import Labels
+from segpilot.config import Config
+from segpilot.config.codes import FATAL
 from segpilot.config.yaml_text import inline
 from segpilot.data.cases import Case
 from segpilot.data.volume import MAX_SLICE_VOXELS, MAX_VOXELS
@@ -36,6 +38,10 @@ _WORDING = {  # by code: what was found, and the cure
         "not on the same voxels in the world as the case's image",
         "Open both in a viewer. If they don't belong together, or the image's header is wrong, export them again.",
     ),
+    "class-outlier": (
+        "a segment that may be misspelt",
+        "As it is, it doesn't count. Rename it, or add it to labels.map.",
+    ),
     "qform-sform-conflict": (
         "a header with two positions that disagree",
         "segpilot uses the sform, as nibabel does; ITK-based viewers may use the qform. Check left and right.",
@@ -60,32 +66,25 @@ def file_faults(survey: Survey) -> Findings:
             yield Finding(code, "note", f"{files}: not stored as plain whole numbers, but read right.", culprits)
             continue
         summary, advice = _WORDING[code]
-        cures = _cures(code, faults, survey.config.labels)
-        if code != "qform-sform-conflict" and survey.dataset.cases:
+        cures = _cures(code, faults, survey.config)
+        if code in FATAL and survey.dataset.cases:
             names = list(dict.fromkeys(case.name for case, _ in faults))
             if len(names) <= min(5, len(survey.scanned) // 2):
                 advice += f"\nTo go on without: data: {inline({'exclude': survey.config.data.exclude + names})}"
-        yield Finding(
-            code,
-            "warning" if code == "qform-sform-conflict" else "error",
-            f"{files}: {summary}.",
-            culprits,
-            advice,
-            cures,
-        )
+        yield Finding(code, "error" if code in FATAL else "warning", f"{files}: {summary}.", culprits, advice, cures)
 
 
-def _cures(code: str, faults: list[tuple[Case, Fault]], declared: Labels) -> list[Cure]:
+def _cures(code: str, faults: list[tuple[Case, Fault]], config: Config) -> list[Cure]:
     if code == "image-not-finite":
-        assumes = "these voxels lie outside what was scanned (for CT, write -1024 and not 0)"
-        return [Cure(assumes, {"preprocess": {"replace_non_finite": 0}})]
+        air = -1024 if {name.upper() for name in config.data.modality} == {"CT"} else 0
+        return [Cure("these voxels lie outside what was scanned", {"preprocess": {"replace_non_finite": air}})]
     cures = []
     for choice in (0, 1):
         cases: dict[str, list[str]] = {}
         for case, fault in faults:
             if len(fault.cures) > choice:
                 key = fault.cures[choice]  # a list replaces the config's, so it repeats what is there
-                cases.setdefault(key, [*getattr(declared, key)]).append(case.name)
+                cases.setdefault(key, [*getattr(config.labels, key)]).append(case.name)
         if cases:
             cures.append(Cure("; or ".join(_CURES[key] for key in cases), {"labels": cases}))
     return cures
@@ -99,7 +98,7 @@ def unpaired(survey: Survey) -> Findings:
             f"{counted(len(files), 'file')} without a partner will not be used.",
             [survey.culprit(None, file) for file in files],
             "An image and its label need the same name, apart from words such as image, label or seg.\n"
-            "For other names, give data.images and data.labels.",
+            "For other names, give data.images and data.labels. A table needs the columns image and label.",
         )
 
 
@@ -129,3 +128,16 @@ def repeated_scans(survey: Survey) -> Findings:
     if duplicates:
         advice = "Each copy counts again, and another fold could leak. List the copies in data.exclude."
         yield Finding("duplicate", "warning", "Some images hold the same values.", duplicates, advice)
+
+
+def undeclared_patients(survey: Survey) -> Findings:
+    pattern = r"(?i)^((?:patient|pat|subject|sub)[-_]?\d+)"
+    found = [(case, match[1]) for case, _ in survey.scanned if (match := re.search(pattern, case.name))]
+    training = {patient for case, patient in found if case.part == "training" and not case.patient}
+    culprits = [survey.culprit(c, c.images[0]) for c, patient in found if c.part != "training" and patient in training]
+    if culprits:
+        summary = "By their names, some validation scans are of patients who are in training too."
+        cures = [Cure("a name starts with its patient", {"data": {"group": pattern}})] * (
+            len(found) == len(survey.scanned)
+        )
+        yield Finding("split-leak", "warning", summary, culprits, "", cures)

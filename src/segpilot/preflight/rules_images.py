@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 
+from segpilot.errors import listed
 from segpilot.preflight.facts import CaseFacts, ChannelFacts, share_between
 from segpilot.preflight.findings import Cure, Finding, Findings, counted
 from segpilot.preflight.survey import Survey
@@ -82,7 +83,7 @@ def window(survey: Survey) -> Findings:
                 culprits.append(survey.culprit(case, channel.file, f"labelled voxels lie at {low:.4g} to {high:.4g}"))
                 flattened += culprits[-1:] * (share_between(channel.quantiles, *limits) < 0.05)
         everywhere = bool(culprits) and np.average(inside, weights=voxels) < 0.05
-        if limits and survey.values_in_range and (everywhere or flattened):
+        if limits and survey.numbering_holds and (everywhere or flattened):
             summary = f"preprocess.window is {limits[0]:g} to {limits[1]:g}, which flattens nearly all labelled voxels."
             windows = [
                 None if n == index else survey.config.preprocess.window_of(n)
@@ -92,3 +93,17 @@ def window(survey: Survey) -> Findings:
             cures = [Cure("each scan should be z-scored, as is usual for MRI", fix)]
             advice = "For CT, choose a window that spans the labelled voxels."
             yield Finding("window-mismatch", "error", summary, culprits if everywhere else flattened, advice, cures)
+
+
+def channel_order(survey: Survey) -> Findings:
+    declared, own = survey.config.data.modality, survey.dataset.modality or []
+    ours, theirs = ([name.upper() for name in names] for names in (declared, own))
+    if ours != theirs and sorted(ours) == sorted(theirs):
+        summary = f"data.modality is {listed(declared)}, but the data set's channels come as {listed(own)}."
+        cures = [Cure("the data set is right", {"data": {"modality": own}})]
+        yield Finding("image-channels", "warning", summary, [], "", cures)
+    elif len(survey.dataset.channels) == len(declared) > 1:
+        pairs = (
+            f"{name} from the {words} files" for name, words in zip(declared, survey.dataset.channels, strict=True)
+        )
+        yield Finding("image-channels", "note", f"The channels are {listed(pairs)}.")

@@ -45,23 +45,29 @@ def out_of_range(survey: Survey) -> Findings:
 
 
 def absent_classes(survey: Survey) -> Findings:
-    if not survey.values_in_range or not any(case.part == "training" for case, _ in survey.labelled):
+    if not any(case.part == "training" for case, _ in survey.labelled):
         return
     training, everywhere = survey.class_voxels("training"), survey.class_voxels()
     absent = [number for number, voxels in enumerate(training) if not voxels]
+    if None in survey.class_of.values():  # the class may be what is out of range, and that finding has the cure
+        absent = [number for number in absent if everywhere[number] and survey.numbering_holds]
     if not absent:
         return
     summary = (
         f"num_classes is {survey.config.num_classes}, but no training case has a voxel of class "
         f"{listed(map(survey.named, absent))}. The labels hold {listed(survey.class_of)}."
     )
+    cures = []
     if held_out := [number for number in absent if everywhere[number]]:
         advice = f"Only validation cases have {listed(held_out)}. Choose another split, with data.fold."
+    elif 0 in absent and IGNORED in survey.class_of.values():
+        advice = "No voxel is background. Check labels.ignore: some background must be annotated."
     elif not any(everywhere[1:]):
         advice = "Every label is empty. Check how the masks were exported, and labels.map."
     else:
         advice = "If the class is only missing from these cases, set preflight: {accept: [class-absent]}"
-    yield Finding("class-absent", "error", summary, [], advice, [] if held_out else value_cures(survey))
+        cures = value_cures(survey)
+    yield Finding("class-absent", "error", summary, [], advice, cures)
 
 
 def class_names(survey: Survey) -> Findings:
@@ -78,7 +84,7 @@ def class_names(survey: Survey) -> Findings:
     cures = []
     if found == set(range(len(table))):
         cures.append(Cure("these names are right", {"num_classes": len(table)}))
-    elif found == set(range(config.num_classes)):
+    elif found == set(range(config.num_classes)) and not (declared and config.labels.map):
         names = [table.get(number, f"class {number}") for number in sorted(found)]
         cures.append(Cure("the masks are right, and the names are numbered like them", {"class_names": names}))
     culprits = [survey.culprit(None, source)] if source and not declared else []
@@ -90,7 +96,7 @@ def unvalidated_classes(survey: Survey) -> Findings:
     if not any(case.part == "validation" for case, _ in survey.scanned):
         summary = "There is no validation case, and training needs at least one."
         yield Finding("class-not-validated", "warning", summary, [], "Add cases of another patient.")
-    elif survey.values_in_range and all(f.values for c, f in survey.scanned if c.part == "validation"):
+    elif survey.numbering_holds and all(f.values for c, f in survey.scanned if c.part == "validation"):
         training, validation = survey.class_voxels("training"), survey.class_voxels("validation")
         if missing := [n for n in range(1, len(training)) if training[n] and not validation[n]]:
             summary = f"No validation case has class {listed(map(survey.named, missing))}."
@@ -111,7 +117,7 @@ def empty_labels(survey: Survey) -> Findings:
 
 
 def dominant_class(survey: Survey) -> Findings:
-    if not survey.values_in_range or 0 not in survey.class_of.values():  # then the numbering is at fault
+    if not survey.numbering_holds or 0 not in survey.class_of.values():  # then the numbering is at fault
         return
     for value, number in survey.class_of.items():
         shares = [voxels[value] / voxels.total() for voxels in survey.voxels_by_file]

@@ -46,7 +46,7 @@ def sizes(survey: Survey) -> Findings:
 
 
 def classes(survey: Survey) -> Findings:
-    if not survey.values_in_range:
+    if not survey.numbering_holds:
         return
     by_class: dict[int, list[tuple[Case, ValueFacts, list[float]]]] = defaultdict(list)
     is_ct = survey.config.data.modality[0].upper() == "CT"

@@ -31,7 +31,7 @@ def erased_classes(survey: Survey) -> Findings:
         ("warning", "some training cases", sorted(lost.keys() & kept)),
     ]
     for severity, where, numbers in groups:
-        if numbers and survey.values_in_range:
+        if numbers and survey.numbering_holds:
             finest = np.min([facts.spacing for _, facts in survey.scanned if facts.spacing], axis=0)
             finer = Cure("such small structures matter", {"preprocess": {"spacing": finest.round(4).tolist()}})
             whole = Cure("the structure is darker than the window", {"preprocess": {"crop_foreground": False}})

@@ -98,7 +98,8 @@ def take_survey(config: Config, progress: Progress) -> Survey:
 
 
 def judge(survey: Survey, rules: Sequence[Rule]) -> Report:
-    named = completion.with_names(survey.config, survey.dataset, survey.value_names)
+    value_names = completion.without_displaced(survey.config, survey.value_names, survey.source_voxels)
+    named = completion.with_names(survey.config, survey.dataset, value_names)
     survey = replace(survey, config=named, declared_names=survey.config.class_names)
     found = [finding for rule in rules for finding in rule(survey)]
     findings = [part for finding in found for part in after_accepting(finding, named.preflight.accept)]

@@ -106,6 +106,7 @@ def _scan_label(case: Case, config: Config, resampling: Resampling | None, facts
     if isinstance(label.source, Volume):
         _note_conflict(facts, label.source)
     facts.faults += [Fault(code="label-channels", file=file, cause=note, note=True) for note in label.notes]
+    facts.faults += [Fault(code="class-outlier", file=file, cause=label.doubt)] if label.doubt else []
     scanned = LabelScan(label, file, resampling)
     sample = scanned.sample()
     if fault := scanned.fault():

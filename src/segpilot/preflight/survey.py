@@ -62,10 +62,11 @@ class Survey:
     def class_of(self) -> dict[int, int | None]:
         return {value: self.label_map.class_of(value) for value in sorted(self.source_voxels)}
 
-    @property
-    def values_in_range(self) -> bool:
-        """If not, what is said about classes would only echo that."""
-        return None not in self.class_of.values()
+    @cached_property
+    def numbering_holds(self) -> bool:
+        """Most labels are in range. If not, what is said about classes would only echo that."""
+        in_range = [all(self.class_of[value] is not None for value in file) for file in self.voxels_by_file]
+        return 2 * sum(in_range) > len(in_range)
 
     def classes(self, facts: CaseFacts) -> dict[int, list[ValueFacts]]:
         found: dict[int, list[ValueFacts]] = {}

@@ -45,7 +45,8 @@ def _picture(found: list[tuple[str, Culprit]], survey: Survey) -> list[View]:
         return []
     classes = None
     with suppress(DataError, MemoryError):
-        values = open_label(case, survey.config.labels, scan.grid).read(scan.grid)
+        cured = survey.config.labels.model_copy(update={"use_image_header": ["all"], "resample": ["all"]})
+        values = open_label(case, cured, scan.grid).read(scan.grid)
         classes = np.zeros(values.shape, np.int16, order="F")
         known = [value for value, number in survey.class_of.items() if number not in (0, -1)]
         for value in known if any(entry.case is case for entry in survey.labelled) else ():
@@ -70,7 +71,8 @@ def _plots(survey: Survey) -> dict[str, str]:
     with plot(plots, "Class volumes, one dot a case", len(names)) as axes:
         for number, values in volumes.items():
             axes.scatter(values, number + jitter.uniform(-0.25, 0.25, len(values)), 9, color=plot_colour(number))
-        axes.set(xlabel="mL", xscale="log" if volumes else "linear")
+        means = [sum(values) / len(values) for values in volumes.values()] or [1]
+        axes.set(xlabel="mL", xscale="log" if max(means) > 10 * min(means) else "linear")
         name_rows(axes, names)
     with plot(plots, "Voxel size, one dot a case; the line is the target") as axes:
         spacings = np.array([facts.spacing for _, facts in survey.imaged])

@@ -62,5 +62,5 @@ def _plots(summary: Summary, curves: dict[str, list[Any]] | None) -> dict[str, s
             for number, dice in enumerate(np.array(by_class, float).T, 1):
                 axes.plot(steps, dice, ".-", color=plot_colour(number), lw=0.8)
             axes.plot(steps, means, ".-", color="black")
-            axes.set(xlabel="step", ylim=(-0.02, 1.02))
+            axes.set(xlabel="step")
     return plots

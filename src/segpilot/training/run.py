@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import closing, nullcontext
 
 from segpilot.config import Config
+from segpilot.data.cases import Case
 from segpilot.errors import SegpilotError, listed
 from segpilot.evaluation.scoring import Pair, score
 from segpilot.evaluation.summary import Summary
@@ -72,10 +73,10 @@ def _score(state: State, report: Report, validation: list[Scanned], folder: RunF
     """By the very code of `predict` and `evaluate`."""
     survey, out, cases = report.survey, folder.path / "validation", [case for case, _ in validation]
     values = survey.label_map.source_values(survey.source_voxels)
-    model = Model(state.config, state.model.eval(), state.runtime, values, None)
+    model = Model(state.config, state.model.eval(), state.runtime, values)
     if failed := predict([model], cases, out, progress, overwrite=True, checked=True):
         raise SegpilotError(f"Training is saved, but {listed(failed)} could not be predicted. --resume tries again.")
-    pairs = [Pair(out / f"{case.name}.nii.gz", case) for case in cases]
+    pairs = [Pair(Case(case.name, (), out / f"{case.name}.nii.gz"), case) for case in cases]
     summary = score(pairs, state.config, progress) | {"step": state.step}
     write_json(folder.path / "metrics.json", summary)
     write_scores_page(summary, folder.path / "report.html", pairs, state.config, state.curves)

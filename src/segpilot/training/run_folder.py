@@ -116,6 +116,7 @@ class RunFolder:
             "step": state.step,
             "state_dict": _on_cpu(weights),
             "source_values": survey.label_map.source_values(survey.source_voxels),
+            "channel_names": survey.dataset.channels,
             "field_of_view": [np.min(fields, axis=0).tolist(), np.max(fields, axis=0).tolist()],
         }
         if as_best:  # first, so that last.pt never tells of a best.pt that isn't there

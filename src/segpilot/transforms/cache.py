@@ -67,7 +67,9 @@ def _own_code(config: Config) -> list[str]:
     for entry in config.preprocess.extra:
         if components.is_import_path(entry.name):
             with suppress(OSError, TypeError):
-                sources.append(Path(inspect.getfile(components.find("preprocess.extra", entry.name))).read_text())
+                sources.append(
+                    Path(inspect.getfile(components.find("preprocess.extra", entry.name))).read_text("latin-1")
+                )
     return sources
 
 
@@ -75,7 +77,7 @@ def _load(case: Case, folder: Path, store: Store) -> CachedCase | None:
     if not (folder / "case.json").exists():
         return None
     with suppress(OSError, ValueError, KeyError, TypeError):
-        content, checksum = json.loads((folder / "case.json").read_text())
+        content, checksum = json.loads((folder / "case.json").read_bytes())
         if checksum == _checksum(content, folder, store):
             return CachedCase(case.name, folder, tuple(content["shape"]), dict(content["class_voxels"]))
     log.warning("The cached copy of %s in %s is damaged, and is built again.", case.name, folder)
