@@ -117,7 +117,9 @@ class Bench:
         )
         # The crops can differ by a voxel: ours is taken before resampling, and MONAI's after.
         shift = (
-            np.linalg.solve(self.first["resampling"].target.affine, theirs["image"].affine)[:3, 3].round().astype(int)
+            np.linalg.solve(self.first["resampling"].target.affine, theirs["image"].affine.numpy())[:3, 3]
+            .round()
+            .astype(int)
         )
         for key, tolerance in ("image", 1e-3), ("label", 0):
             own = self.first[key][:, *(slice(max(0, by), None) for by in shift)]

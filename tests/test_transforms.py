@@ -127,6 +127,15 @@ def test_patches_are_padded_as_monai_pads(config):
     assert image.equal(mt.SpatialPad([24] * 3)(np.array(case.array("image"))).as_tensor())
 
 
+def test_a_transform_fires_as_often_as_its_prob_says(config):
+    plain = batches(patch_size=32, train={"batch_size": 300})[0].image
+    flip = {"name": "RandFlipd", "spatial_axis": 1, "prob": 0.2}
+    drawn = batches(patch_size=32, train={"batch_size": 300}, augment=[flip])[0].image
+    flipped = (drawn != plain).flatten(1).any(1)
+    assert 40 < flipped.sum() < 80
+    assert drawn[flipped].equal(plain[flipped].flip(3))
+
+
 def test_balancing_finds_a_rare_class():
     write_dataset("data", classes=2, relabel=with_voxel(2, (19, 17, 15)))
 
@@ -143,7 +152,7 @@ def test_balancing_finds_a_rare_class():
     [
         {"name": "RandAffined", "rotate_range": 0.5},
         {"name": "RandRotated", "range_x": 0.5},
-        {"name": "RandZoomd", "min_zoom": 0.7, "mode": "trilinear", "align_corners": True},
+        {"name": "RandZoomd", "min_zoom": 0.7, "max_zoom": 0.8, "mode": "trilinear", "align_corners": True},
         {"name": "Rand3DElasticd", "sigma_range": [2, 3], "magnitude_range": [50, 60]},
         {"name": "RandGridDistortiond", "distort_limit": 0.3},
     ],

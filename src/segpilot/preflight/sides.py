@@ -12,7 +12,7 @@ _SIDE = re.compile(r"(?<![a-z])(left|right|lt|rt|l|r)(?![a-z])|^(left|right|l|r)
 
 
 def sided_pairs(survey: Survey) -> list[tuple[int, int]]:
-    return sorted({*_by_name(survey.config.names), *_by_position(survey)})
+    return _by_name(survey.config.names) or _by_position(survey)
 
 
 def _by_name(names: list[str]) -> list[tuple[int, int]]:
@@ -35,7 +35,7 @@ def _by_position(survey: Survey) -> list[tuple[int, int]]:
     return [
         (first, second)
         for (first, a), (second, b) in itertools.combinations(usual.items(), 2)
-        if abs(a[0] - b[0]) > 0.1
+        if abs(a[0] - b[0]) > 0.15
         and abs(a[0] + b[0] - 1) < 0.12
         and max(abs(a[1] - b[1]), abs(a[2] - b[2])) < 0.08
         and abs(a[3] - b[3]) < 0.5

@@ -47,7 +47,23 @@ def _build(key: str, entry: Component, with_label: bool) -> Transform | None:
             arguments["allow_missing_keys"] = True
         else:
             arguments["keys"] = [name for name in keys if name != "label"]
+    if module.startswith("monai.") and "prob" in known and "spatial_size" not in arguments:
+        prob = arguments.get("prob", known["prob"].default)
+        if not isinstance(prob, int | float) or not 0 <= prob <= 1:
+            raise ConfigError(f"{key}.prob: expected a number from 0 to 1, not {prob!r}.")
+        return Sometimes(components.build(key, factory, arguments | {"prob": 1.0}, {}), prob)
     return components.build(key, factory, arguments, {})
+
+
+class Sometimes(monai.transforms.Compose):
+    """Tosses the coin for a MONAI transform, whose bookkeeping when it does nothing took half a batch's time."""
+
+    def __init__(self, transform: Transform, prob: float) -> None:
+        super().__init__([transform])
+        self.prob = prob
+
+    def __call__(self, data: Any, *arguments: Any, **options: Any) -> Any:
+        return super().__call__(data, *arguments, **options) if self.R.random() < self.prob else data
 
 
 def _modes(key: str, mode: Any, keys: Sequence[str]) -> list[Any]:

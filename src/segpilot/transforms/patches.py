@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from monai.data import MetaTensor
 from monai.transforms import Compose, Randomizable, Transform
 
 from segpilot.config import Config
@@ -26,8 +27,10 @@ class RandPatchd(Randomizable, Transform):
     It does the work of SpatialPadd and RandCropByPosNegLabeld, and reads only the patch from the disk.
     """
 
-    def __init__(self, patch_size: Sequence[int], foreground_share: float, balance_classes: bool) -> None:
-        self.patch_size = patch_size
+    def __init__(
+        self, patch_size: Sequence[int], spacing: Sequence[float], foreground_share: float, balance_classes: bool
+    ) -> None:
+        self.patch_size, self.spacing = patch_size, spacing
         self.foreground_share, self.balance_classes = foreground_share, balance_classes
 
     def _corner(self, case: CachedCase) -> list[int]:
@@ -50,13 +53,14 @@ class RandPatchd(Randomizable, Transform):
         patch = {}
         for key in ("image", "label"):
             volume = data[key] if key in data else torch.from_numpy(case.array(key))
-            patch[key] = torch.nn.functional.pad(volume[:, *box], padding)  # a copy, padded or not
+            copy = torch.nn.functional.pad(volume[:, *box], padding)  # padded or not
+            patch[key] = MetaTensor(copy, torch.tensor([*self.spacing, 1], dtype=torch.float64).diag())
         return patch
 
 
 def augmentation(config: Config) -> Compose:
-    share, balance = config.train.foreground_share, config.train.balance_classes
-    crop = RandPatchd(**resolve(config).crop, foreground_share=share, balance_classes=balance)
+    spacing, train = config.preprocess.spacing or (1, 1, 1), config.train
+    crop = RandPatchd(resolve(config).crop["patch_size"], spacing, train.foreground_share, train.balance_classes)
     return Compose([crop, *build_transforms("augment", config.augment)])
 
 
