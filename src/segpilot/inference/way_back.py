@@ -19,16 +19,14 @@ def score_planes(scores: torch.Tensor, resampling: Resampling) -> Iterator[torch
     background = torch.zeros(len(scores), *resampling.source.shape[1:], device=scores.device)
     background[0] = 100
 
-    @lru_cache(maxsize=2)
+    @lru_cache(maxsize=3)  # neighbouring planes share their samples
     def resampled(index: int) -> torch.Tensor:
         return interpolate(interpolate(scores[:, index], 2, z.way_back()), 1, y.way_back())
 
     yield from [background] * x.kept[0]
     plane = background.clone()
     for below, above, weight in zip(*neighbours(x.way_back(), x.size), strict=True):
-        first, second = (resampled(index) for index in (below, above)[:: 1 if x.step > 0 else -1])
-        inside = plane[:, slice(*y.kept), slice(*z.kept)]
-        torch.lerp(first, second, float(weight if x.step > 0 else 1 - weight), out=inside)
+        torch.lerp(resampled(below), resampled(above), float(weight), out=plane[:, slice(*y.kept), slice(*z.kept)])
         yield plane
     yield from [background] * (resampling.source.shape[0] - x.kept[1])
 

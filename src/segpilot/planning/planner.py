@@ -7,7 +7,6 @@ import numpy as np
 
 from segpilot.config import Config
 from segpilot.config.loading import make_config
-from segpilot.config.resolver import known_network
 from segpilot.config.schema import DEFAULT_STEPS
 from segpilot.config.yaml_text import Document, Entry, commented, inline
 from segpilot.errors import ConfigError, listed
@@ -60,7 +59,6 @@ def plan(
     entries |= _augmentation(survey) | _training(minutes)
     shape = np.median([facts.target_shape for case, facts in survey.imaged if case.part == "training"], axis=0)
     sizable = _as_config(entries | {"model": Entry(model), "patch_size": Entry(128)})
-    assert known_network(sizable), "the command line offers only the built-in networks"
     entries |= sizing.choose(sizable, shape.round().tolist(), memory_gb, seconds_per_step)
     rank = {section: index for index, section in enumerate(_ORDER)}
     entries = dict(sorted(entries.items(), key=lambda entry: rank.get(entry[0].partition(".")[0], len(rank))))
@@ -123,14 +121,12 @@ def _augmentation(survey: Survey) -> Entries:
 
 
 def _training(minutes: float | None) -> Entries:
-    length = {"train.max_minutes": Entry(minutes, "As you asked. The schedule ends on time.")}
-    return (
-        length if minutes else {"train.steps": Entry(DEFAULT_STEPS, "For a GPU. --minutes sizes a run to a time.")}
-    ) | {
-        "loss": Entry(
-            {"name": "DiceCELoss", "include_background": False}, "Cross-entropy, plus Dice of the foreground."
-        ),
-        "train.val_every": Entry(1000, "Steps."),
+    length = {"train.steps": Entry(DEFAULT_STEPS, "For a GPU. `init --minutes` sizes a run to a time.")}
+    if minutes:
+        length = {"train.max_minutes": Entry(minutes, "As you asked. The schedule ends on time.")}
+    return length | {
+        "loss": Entry({"name": "DiceCELoss", "include_background": False}, "Cross-entropy, and the foreground's Dice."),
+        "train.val_every": Entry(1000, "Seldom enough to cost little of the run."),
         "train.schedule": Entry("cosine", "The rate falls to 0, so that last.pt is a settled model."),
         "train.warmup": Entry(0.03, "This share of the run raises the rate from 0."),
         "train.clip_grad_norm": Entry(2, "Keeps one odd batch from undoing the rest."),

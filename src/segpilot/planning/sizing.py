@@ -9,7 +9,7 @@ import numpy as np
 
 from segpilot.config import Config
 from segpilot.config.resolver import nearest_patch, resolve
-from segpilot.config.schema import Component
+from segpilot.config.schema import DEFAULT_STEPS, Component
 from segpilot.config.yaml_text import Entry
 from segpilot.data.grid import by
 from segpilot.errors import ConfigError
@@ -21,7 +21,7 @@ BATCH_SIZE = 2  # memory is better spent on the patch
 @dataclass(frozen=True)
 class Size:
     arguments: dict[str, Any]
-    bytes_per_voxel: int  # of a patch, in training with mixed precision
+    bytes_per_voxel: int  # of a patch: the activations that fp32 saves for the backward pass, and a third more
     fixed_gb: float  # weights, optimiser and workspace
     lr: float
 
@@ -64,36 +64,31 @@ def choose(
     config: Config, shape: Sequence[float], memory_gb: float, seconds_per_step: Callable[[Config], float]
 ) -> dict[str, Entry]:
     """The largest that fits in memory and, with train.max_minutes, gets enough steps. `shape` is a usual scan's."""
-    minutes, chosen, seconds = config.train.max_minutes, None, 0.0
+    minutes = config.train.max_minutes
+    chosen: tuple[Config, Size, float] | None = None
     for index, most_voxels in _LADDER:
         size = SIZES[config.model.name][index]
         candidate = _fitted(config, size, shape, most_voxels, memory_gb)
         if candidate is None or (chosen and candidate == chosen[0]):
             continue
-        if minutes:
-            slowest = 60 * minutes / LEAST_STEPS
-            if chosen and (seconds > slowest or (measured := seconds_per_step(candidate)) > slowest):
-                break
-            seconds = measured if chosen else seconds_per_step(candidate)
-        chosen = candidate, size
-    if chosen is None or math.isinf(seconds):
+        steps = 60 * minutes / seconds_per_step(candidate) if minutes else DEFAULT_STEPS
+        if steps >= LEAST_STEPS or (steps and not chosen):
+            chosen = candidate, size, steps
+        if steps < LEAST_STEPS:
+            break
+    if chosen is None:
         raise ConfigError(f"--memory: {config.model.name} doesn't fit in {memory_gb:g} GB, or on this machine.")
-    config, size = chosen
-    limit = f"fits in {memory_gb:g} GB"
-    limit += (
-        f" and gets about {round(60 * minutes / seconds, -2):,.0f} steps in {minutes:g} minutes here" if minutes else ""
-    )
+    config, size, steps = chosen
+    in_time = f" and gets about {steps:,.0f} steps in {minutes:g} minutes here" if minutes else ""
     model = config.model.model_dump()
     if "filters" in model:
         model["filters"] = model["filters"][: len(resolve(config).network["strides"])]
     return {
         "patch_size": Entry(
-            list(config.patch_size), f"As much of a usual scan ({by(shape)} voxels) as the budget allows."
+            [*config.patch_size], f"As much of a usual scan ({by(shape)} voxels) as there is room for."
         ),
-        "model": Entry(model, f"The largest that {limit}."),
-        "optimizer": Entry(
-            {"name": "AdamW", "lr": size.lr, "weight_decay": 0.01}, "Smaller networks take higher rates."
-        ),
+        "model": Entry(model, f"The largest that fits in {memory_gb:g} GB{in_time}."),
+        "optimizer": Entry({"name": "AdamW", "lr": size.lr, "weight_decay": 0.01}, "A rate for this width."),
         "train.batch_size": Entry(BATCH_SIZE, "Memory is better spent on a larger patch than on a larger batch."),
     }
 

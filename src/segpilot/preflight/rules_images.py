@@ -6,7 +6,7 @@ import numpy as np
 
 from segpilot.errors import listed
 from segpilot.preflight.facts import CaseFacts, ChannelFacts, share_between
-from segpilot.preflight.findings import Cure, Finding, Findings, counted
+from segpilot.preflight.findings import Culprit, Cure, Finding, Findings, counted
 from segpilot.preflight.survey import Survey
 
 
@@ -67,32 +67,34 @@ def hounsfield_units(survey: Survey) -> Findings:
 
 
 def window(survey: Survey) -> Findings:
-    for index in range(len(survey.config.data.modality)):
-        limits = survey.config.preprocess.window_of(index)
-        inside, voxels, culprits, flattened = [], [], [], []
-        for case, facts in survey.imaged:
-            entries = [e for n, found in survey.classes(facts).items() for e in found if n and e.intensities]
-            if not limits or not entries or index >= len(facts.channels) or _not_hounsfield(survey, facts):
-                continue
-            counts, channel = [entry.voxels for entry in entries], facts.channels[index]
-            shares = [share_between(entry.intensities[index], *limits) for entry in entries]
-            inside.append(np.average(shares, weights=counts))
-            voxels.append(sum(counts))
-            low, high = (min(e.intensities[index][1] for e in entries), max(e.intensities[index][-2] for e in entries))
-            if inside[-1] < 0.05 and channel.lowest < channel.highest:
-                culprits.append(survey.culprit(case, channel.file, f"labelled voxels lie at {low:.4g} to {high:.4g}"))
-                flattened += culprits[-1:] * (share_between(channel.quantiles, *limits) < 0.05)
-        everywhere = bool(culprits) and np.average(inside, weights=voxels) < 0.05
-        if limits and survey.numbering_holds and (everywhere or flattened):
+    windows = [survey.config.preprocess.window_of(index) for index in range(len(survey.config.data.modality))]
+    for index, limits in enumerate(windows):
+        if limits and survey.numbering_holds and (culprits := _flattened(survey, index, limits)):
             summary = f"preprocess.window is {limits[0]:g} to {limits[1]:g}, which flattens nearly all labelled voxels."
-            windows = [
-                None if n == index else survey.config.preprocess.window_of(n)
-                for n in range(len(survey.config.data.modality))
-            ]
-            fix = {"preprocess": {"window": [w and list(w) for w in windows] if any(windows) else None}}
+            others = [list(other) if other and n != index else None for n, other in enumerate(windows)]
+            fix = {"preprocess": {"window": others if any(others) else None}}
             cures = [Cure("each scan should be z-scored, as is usual for MRI", fix)]
             advice = "For CT, choose a window that spans the labelled voxels."
-            yield Finding("window-mismatch", "error", summary, culprits if everywhere else flattened, advice, cures)
+            yield Finding("window-mismatch", "error", summary, culprits, advice, cures)
+
+
+def _flattened(survey: Survey, index: int, limits: tuple[float, float]) -> list[Culprit]:
+    """If the window misses the data set's labels, every case that it misses; else only scans that it blanks."""
+    inside, voxels, missed, blanked = [], [], [], []
+    for case, facts in survey.imaged:
+        entries = [e for number, found in survey.classes(facts).items() for e in found if number and e.intensities]
+        if not entries or index >= len(facts.channels) or _not_hounsfield(survey, facts):
+            continue
+        counts, channel = [entry.voxels for entry in entries], facts.channels[index]
+        quantiles = [entry.intensities[index] for entry in entries]
+        inside.append(np.average([share_between(own, *limits) for own in quantiles], weights=counts))
+        voxels.append(sum(counts))
+        if inside[-1] < 0.05 and channel.lowest < channel.highest:
+            span = f"{min(own[1] for own in quantiles):.4g} to {max(own[-2] for own in quantiles):.4g}"
+            missed.append(survey.culprit(case, channel.file, f"labelled voxels lie at {span}"))
+            if share_between(channel.quantiles, *limits) < 0.05:
+                blanked.append(missed[-1])
+    return missed if missed and np.average(inside, weights=voxels) < 0.05 else blanked
 
 
 def channel_order(survey: Survey) -> Findings:

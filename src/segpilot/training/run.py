@@ -27,7 +27,6 @@ from segpilot.training.state import State
 from segpilot.training.validation import validate
 from segpilot.transforms.cache import CachedCase, cached
 from segpilot.transforms.patches import Batches, augmentation
-from segpilot.transforms.preprocessing import preprocessing_chain
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +37,7 @@ def train(report: Report, stop: StopSignals, progress: Progress, resume: bool, d
     training, validation = cases_by_part(report)
     runtime = Runtime.choose(config)
     with folder.claimed(resume) if ranks.is_main else nullcontext(), runtime.explaining_failures():
-        (augmentation(config), preprocessing_chain(config, with_label=True))  # a wrong name fails before the wait
+        augmentation(config)  # a wrong name in it should fail now, and not after the cache is built
         state = State(config, runtime, folder.checkpoint_to_resume() if resume else None)
         weights = sum(weight.numel() for weight in state.network.parameters())
         log.info("Training %s (%s parameters) on %s, into %s.", config.model.name, f"{weights:,}", runtime, folder.path)

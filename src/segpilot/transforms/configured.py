@@ -20,39 +20,44 @@ def build_transforms(key: str, entries: Sequence[Component], with_label: bool = 
 
 
 def _build(key: str, entry: Component, with_label: bool) -> Transform | None:
-    factory = components.find(key, entry.name, monai.transforms)
-    module, arguments = getattr(factory, "__module__", ""), entry.arguments
+    factory, arguments = components.find(key, entry.name, monai.transforms), entry.arguments
     if inspect.isfunction(factory) and not arguments:
         return factory  # a plain function from a dictionary to a dictionary
-    known = components.parameters(factory)
-    if module.startswith("monai.") and not module.endswith("dictionary"):
-        raise ConfigError(f"{key}: {entry.name} is not a dictionary transform. Their names end in d.")
-    # Lowering the resolution lives among the spatial transforms, but leaves everything in its place.
-    moves = module.startswith(("monai.transforms.spatial", "monai.transforms.croppad"))
-    moves = (moves or factory.__name__ == "RandSmoothDeformd") and "LowResolution" not in factory.__name__
-    if module.startswith("monai.") and "keys" in known:
-        arguments.setdefault("keys", ["image", "label"] if moves else ["image"])
-    keys = [arguments["keys"]] if isinstance(arguments.get("keys"), str) else arguments.get("keys", [])
-    if moves and set(keys) != {"image", "label"}:
-        raise ConfigError(f"{key}: {entry.name} moves voxels, so its keys must be image and label. Leave keys out.")
-    mode = "grid_mode" if "grid_mode" in known else "mode"
-    if moves and mode in known and "croppad" not in module:
-        arguments[mode] = _modes(f"{key}.{mode}", arguments.get(mode, known[mode].default), keys)
-        if "align_corners" in arguments and not isinstance(arguments["align_corners"], list) and "Zoom" in entry.name:
-            arguments["align_corners"] = [None if name == "label" else arguments["align_corners"] for name in keys]
-    if not with_label and "label" in keys:
-        if keys == ["label"]:
+    known, is_monais = components.parameters(factory), factory.__module__.startswith("monai.")
+    if isinstance(arguments.get("keys"), str):
+        arguments["keys"] = [arguments["keys"]]
+    if is_monais:
+        _supply_keys_and_modes(key, factory, arguments)
+    if not with_label and "label" in arguments.get("keys", ()):
+        if arguments["keys"] == ["label"]:
             return None
         if "allow_missing_keys" in known:
             arguments["allow_missing_keys"] = True
         else:
-            arguments["keys"] = [name for name in keys if name != "label"]
-    if module.startswith("monai.") and "prob" in known and "spatial_size" not in arguments:
+            arguments["keys"] = [name for name in arguments["keys"] if name != "label"]
+    if is_monais and "prob" in known and "spatial_size" not in arguments:  # with that, it resizes even when idle
         prob = arguments.get("prob", known["prob"].default)
         if not isinstance(prob, int | float) or not 0 <= prob <= 1:
             raise ConfigError(f"{key}.prob: expected a number from 0 to 1, not {prob!r}.")
         return Sometimes(components.build(key, factory, arguments | {"prob": 1.0}, {}), prob)
     return components.build(key, factory, arguments, {})
+
+
+def _supply_keys_and_modes(key: str, factory: type, arguments: dict[str, Any]) -> None:
+    name, known = factory.__name__, components.parameters(factory)
+    if not factory.__module__.endswith("dictionary"):
+        raise ConfigError(f"{key}: {name} is not a dictionary transform. Their names end in d.")
+    # Lowering the resolution lives among the spatial transforms, but leaves everything in its place.
+    resamples = (".spatial." in factory.__module__ or "Deform" in name) and "LowResolution" not in name
+    moves = resamples or ".croppad." in factory.__module__
+    keys = arguments.setdefault("keys", ["image", "label"] if moves else ["image"]) if "keys" in known else []
+    if moves and set(keys) != {"image", "label"}:
+        raise ConfigError(f"{key}: {name} moves voxels, so its keys must be image and label. Leave keys out.")
+    mode = "grid_mode" if "grid_mode" in known else "mode"
+    if resamples and mode in known:
+        arguments[mode] = _modes(f"{key}.{mode}", arguments.get(mode, known[mode].default), keys)
+    if "Zoom" in name and isinstance(arguments.get("align_corners"), bool):  # torch refuses it with nearest
+        arguments["align_corners"] = [None if which == "label" else arguments["align_corners"] for which in keys]
 
 
 class Sometimes(monai.transforms.Compose):
