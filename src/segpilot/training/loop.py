@@ -22,6 +22,11 @@ def fit(
 ) -> None:
     train = state.config.train
     started, saved_at = time.monotonic() - state.seconds, state.seconds
+
+    def go_on(index: int) -> bool:
+        monitor.show(f"validating case {index + 1} of {len(held_out)}")
+        return not stop.received
+
     with closing(batches.starting_at(state.step * train.accumulate)) as stream:
         while True:
             stopping, state.seconds = ranks.highest(stop.received, time.monotonic() - started)
@@ -31,7 +36,7 @@ def fit(
 
             finished = state.share_done() >= 1 or state.out_of_patience
             if (finished or state.step % train.val_every == 0) and state.step > state.validated_step:
-                if result := validate(state, held_out, ranks, lambda: stop.received):
+                if result := validate(state, held_out, ranks, go_on):
                     monitor.validated(result)
                     monitor.save(as_best=state.validations_since_best == 0)
                     saved_at = state.seconds

@@ -29,6 +29,9 @@ class Monitor:
         self._non_finite: list[list[str]] = []  # the cases of each such step in a row
         self._waited, self._since = 0.0, time.monotonic()
 
+    def show(self, detail: str) -> None:
+        self._progress("Training", min(0.999, self._state.share_done()), f"step {self._state.step}, {detail}")
+
     def stepped(self, loss: torch.Tensor, cases: list[str], waited: float) -> None:
         self._unread.append((loss, cases))
         self._waited += waited
@@ -45,7 +48,7 @@ class Monitor:
                 self._skipped(step, cases)
         if self._finite:
             loss = sum(self._finite) / len(self._finite)
-            self._progress("Training", min(1, state.share_done()), f"step {state.step}, loss {loss:.3f}")
+            self.show(f"loss {loss:.3f}")
             if state.step % READ_EVERY == 0:
                 self._finite.clear()
                 state.curves["loss"].append((state.step, loss))

@@ -25,15 +25,15 @@ class Validation:
 
 
 def validate(
-    state: State, cases: Sequence[CachedCase], ranks: Ranks, stopping: Callable[[], bool] = bool
+    state: State, cases: Sequence[CachedCase], ranks: Ranks, go_on: Callable[[int], bool] = lambda index: True
 ) -> Validation | None:
-    """Each case counts once, however unevenly the ranks share them. None if it was stopped half-way."""
+    """Each case counts once, however unevenly the ranks share them. None if `go_on` said no before a case."""
     post, scored, picture = PostTransforms(state.config), [], []
     state.model.eval()
     for buffer in state.model.buffers() if ranks.size > 1 else ():
         torch.distributed.broadcast(buffer, 0)  # batch norm's statistics differ between ranks
     for index in range(ranks.rank, len(cases), ranks.size):
-        if stopping():
+        if not go_on(index):
             break
         image, label = (torch.from_numpy(cases[index].array(key)) for key in ("image", "label"))
         scores = stitched_scores(state.model, image, state.config, state.runtime)
