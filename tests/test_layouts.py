@@ -160,7 +160,7 @@ def test_a_csv_however_it_was_saved(raw):
         ("a.json", '{"training": [], "Training": []}', "twice"),
         ("a.json", '{"training": [\n{]}', "line 2"),
         ("a.json", "[" * 100_000, "recursion"),
-        ("a.json", "[" + "{}," * 500_000, "limit"),
+        ("a.json", "[" + "{}," * 1_000_001, "limit"),
         ("a.csv", "image,label\n" + "a,b\n" * 100_001, "100,000"),
         ("a.json", json.dumps({"test": ["a"] * 100_001}), "100,000"),
     ],

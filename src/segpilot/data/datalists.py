@@ -69,7 +69,7 @@ def _read_json(path: Path) -> Any:
     text = read_text(path, MAX_BYTES)
     if not text.strip():
         raise ValueError("it is empty")
-    if text.count("{") + text.count("[") > 4 * MAX_CASES:  # before they take gigabytes as objects
+    if sum(map(text.count, "{[:")) > 10 * MAX_CASES:  # before they take gigabytes as objects
         raise ValueError(f"it has more entries than the limit of {MAX_CASES:,} cases needs")
     return json.loads(text, object_pairs_hook=_Object)
 

@@ -133,8 +133,8 @@ def _on_cpu(value: Any) -> Any:
 
 
 def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for name in ("segpilot", "torch", "monai", "numpy", "nibabel", "scipy"):
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    for name in ("segpilot", "monai", "numpy", "nibabel", "scipy"):
         with suppress(PackageNotFoundError):
             versions[name] = version(name)
     return versions
