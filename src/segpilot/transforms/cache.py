@@ -26,7 +26,7 @@ POSITIONS = 5000  # kept of each class, as centres for patches
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class CachedCase:
     name: str
     folder: Path
@@ -34,7 +34,7 @@ class CachedCase:
     class_voxels: dict[int, int]  # the background is among them only if some voxels are ignored
 
     def array(self, name: str) -> np.ndarray:
-        """ "image", "label" or "positions". Mapped anew each time, so that memory and open files don't pile up."""
+        """The image, the label or the positions, mapped for as long as the array is held."""
         return np.load(self.folder / f"{name}.npy", mmap_mode="c")
 
     def position(self, number: int, random: np.random.RandomState) -> tuple[np.intp, ...]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import monai.transforms
+import numpy as np
 
 from segpilot import components
 from segpilot.config.schema import Component
@@ -60,15 +61,22 @@ def _supply_keys_and_modes(key: str, factory: type, arguments: dict[str, Any]) -
         arguments["align_corners"] = [None if which == "label" else arguments["align_corners"] for which in keys]
 
 
-class Sometimes(monai.transforms.Compose):
+class Sometimes(monai.transforms.Randomizable):
     """Tosses the coin for a MONAI transform, whose bookkeeping when it does nothing took half a batch's time."""
 
-    def __init__(self, transform: Transform, prob: float) -> None:
-        super().__init__([transform])
-        self.prob = prob
+    def __init__(self, transform: Any, prob: float) -> None:
+        self.transform, self.prob = transform, prob
+        self.set_random_state()
 
-    def __call__(self, data: Any, *arguments: Any, **options: Any) -> Any:
-        return super().__call__(data, *arguments, **options) if self.R.random() < self.prob else data
+    def set_random_state(self, seed: int | None = None, state: Any = None) -> "Sometimes":
+        self._random = np.random.default_rng(seed)  # quicker to seed than a RandomState
+        return self
+
+    def __call__(self, data: Any) -> Any:
+        if self._random.random() >= self.prob:
+            return data
+        self.transform.set_random_state(int(self._random.integers(2**32)))
+        return monai.transforms.apply_transform(self.transform, data)
 
 
 def _modes(key: str, mode: Any, keys: Sequence[str]) -> list[Any]:

@@ -52,10 +52,17 @@ class RandPatchd(Randomizable, Transform):
         padding = [side for count in reversed(missing) for side in (count // 2, count - count // 2)]
         patch = {}
         for key in ("image", "label"):
-            volume = data[key] if key in data else torch.from_numpy(case.array(key))
-            copy = torch.nn.functional.pad(volume[:, *box], padding)  # padded or not
+            volume = data[key] if key in data else _kept_mapped(case, key)
+            cut = volume[:, *box]
+            copy = torch.nn.functional.pad(cut, padding) if any(padding) else cut.clone()
             patch[key] = MetaTensor(copy, torch.tensor([*self.spacing, 1], dtype=torch.float64).diag())
         return patch
+
+
+@lru_cache(maxsize=64)
+def _kept_mapped(case: CachedCase, key: str) -> torch.Tensor:
+    """Mapping a file anew costs more than cutting the patch. The pages are the system's, which can reclaim them."""
+    return torch.from_numpy(case.array(key))
 
 
 def augmentation(config: Config) -> Compose:
