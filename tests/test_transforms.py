@@ -9,10 +9,12 @@ from monai.data import MetaTensor
 
 from builders import AFFINE, AXIS_ORDERS, make_case, preflight, rewrite, save, with_voxel, write_config, write_dataset
 from segpilot.config import load_config
+from segpilot.config.schema import Component
 from segpilot.data.cases import Case
 from segpilot.errors import ConfigError, SegpilotError
 from segpilot.transforms import CheckLabelsd
 from segpilot.transforms.cache import cached
+from segpilot.transforms.configured import build_transforms
 from segpilot.transforms.patches import Batches
 from segpilot.transforms.preprocessing import preprocess
 
@@ -164,6 +166,15 @@ def test_labels_move_with_the_image_and_are_never_interpolated(transform):
     assert batch.label.unique().tolist() == [0, 2]
     assert not batch.label.equal(batches()[0].label)
     assert ((batch.image > 0.53) == (batch.label == 2)).float().mean() > 0.97
+
+
+@pytest.mark.parametrize("zoom", [0.6, 1.4])
+@pytest.mark.parametrize("mode", ["trilinear", ["trilinear", "nearest"]])
+def test_zooming_leaves_the_label_centred_on_the_image(zoom, mode):
+    ramp = torch.arange(40.0).expand(1, 40, 40, 40)
+    (transform,) = build_transforms("augment", [Component(name="Zoomd", zoom=zoom, mode=mode, keep_size=False)])
+    zoomed = transform({"image": ramp, "label": ramp})
+    assert abs((zoomed["label"] - zoomed["image"]).mean()) < 0.1
 
 
 @pytest.mark.parametrize(

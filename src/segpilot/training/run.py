@@ -52,7 +52,10 @@ def train(report: Report, stop: StopSignals, progress: Progress, resume: bool, d
             validate(state, [max(held_out, key=lambda case: math.prod(case.shape))], Ranks())
         with stop.deferred(), ranks.joined(runtime.device), closing(Monitor(state, folder, ranks, progress)) as monitor:
             state.distribute(ranks.size)
-            fit(state, batches, held_out, monitor, ranks, stop)
+            try:
+                fit(state, batches, held_out, monitor, ranks, stop)
+            finally:
+                state.forward = state.network  # a DDP wrapper that outlives its group can deadlock as it is freed
         progress("Training", 1, f"{state.step} steps")
         return _score(state, report, validation, folder, progress) if ranks.is_main else None
 

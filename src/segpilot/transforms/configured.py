@@ -56,7 +56,9 @@ def _supply_keys_and_modes(key: str, factory: type, arguments: dict[str, Any]) -
         raise ConfigError(f"{key}: {name} moves voxels, so its keys must be image and label. Leave keys out.")
     mode = "grid_mode" if "grid_mode" in known else "mode"
     if resamples and mode in known:
-        arguments[mode] = _modes(f"{key}.{mode}", arguments.get(mode, known[mode].default), keys)
+        # In zooming and resizing, torch's plain "nearest" would put the label half a voxel off the image.
+        nearest = "nearest-exact" if "Zoom" in name or "Resize" in name else "nearest"
+        arguments[mode] = _modes(f"{key}.{mode}", arguments.get(mode, known[mode].default), keys, nearest)
     if "Zoom" in name and isinstance(arguments.get("align_corners"), bool):  # torch refuses it with nearest
         arguments["align_corners"] = [None if which == "label" else arguments["align_corners"] for which in keys]
 
@@ -79,12 +81,14 @@ class Sometimes(monai.transforms.Randomizable):
         return monai.transforms.apply_transform(self.transform, data)
 
 
-def _modes(key: str, mode: Any, keys: Sequence[str]) -> list[Any]:
-    if not isinstance(mode, list):
-        return [(0 if isinstance(mode, int) else "nearest") if name == "label" else mode for name in keys]
-    if len(mode) != len(keys) or mode[list(keys).index("label")] not in _NEAREST:
+def _modes(key: str, mode: Any, keys: Sequence[str], nearest: str) -> list[Any]:
+    if isinstance(mode, list) and (len(mode) != len(keys) or mode[list(keys).index("label")] not in _NEAREST):
         raise ConfigError(f"{key}: labels must not be interpolated. Give one mode, which is then the image's.")
-    return mode
+    modes = mode if isinstance(mode, list) else [mode] * len(keys)
+    return [
+        (0 if isinstance(given, int) else nearest) if name == "label" or given == "nearest" else given
+        for name, given in zip(keys, modes, strict=True)
+    ]
 
 
 def run(chain: Transform, data: Any, case: str) -> Any:
