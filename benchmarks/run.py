@@ -9,7 +9,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -38,7 +37,7 @@ from segpilot.training.loop import train_step
 from segpilot.training.run import cache_cases
 from segpilot.training.state import State
 from segpilot.transforms.cache import cached
-from segpilot.transforms.patches import Batch, Batches, _kept_mapped
+from segpilot.transforms.patches import Batch, Batches
 from segpilot.transforms.preprocessing import preprocess
 
 CONFIGS = Path(__file__).parents[1] / "configs"
@@ -154,10 +153,8 @@ class Bench:
         stage = "20 augmented batches of 4 patches, one thread"
         compare(stage, repeated(ours), repeated(lambda step: reference.batch(theirs, step)), self.rounds)
         for count in 30, 300:
-            many = Batches(self.config, [replace(cases[n % 3]) for n in range(count)], torch.device("cpu"))
-            _kept_mapped.cache_clear()  # each copy has a mapping of its own, as another case would
+            many = Batches(self.config, cases * (count // 3), torch.device("cpu"))
             alone(f"200 batches out of {count} cases", repeated(many.__getitem__, 200))
-        _kept_mapped.cache_clear()
         torch.set_num_threads(threads)
 
     def validation(self) -> None:

@@ -57,6 +57,11 @@ class Loss(torch.nn.Module):
         return loss * torch.nan if self.calls in self.nan_calls else loss
 
 
+def brighten_in_place(data):
+    data["image"] += 1
+    return data
+
+
 class Addd(MapTransform):
     def __init__(self, keys, amount):
         super().__init__(keys)

@@ -122,6 +122,12 @@ def test_a_batch_depends_on_seed_step_and_rank_alone(config):
     assert sorted(plain[0].cases + plain[1].cases) == ["case0", "case1", "case2", "case3"]
 
 
+@pytest.mark.parametrize("held", [False, True])
+def test_a_transform_that_works_in_place_leaves_the_cache_alone(held, config):
+    brightened = batches(augment=[{"name": "own_parts.brighten_in_place"}], train={"cache_on_device": held})
+    assert all(brightened[0].image.equal(batches()[0].image + 1) for _ in range(2))
+
+
 def test_patches_are_padded_as_monai_pads(config):
     report = preflight(patch_size=[24, 24, 24])
     case = cache(report)[0]

@@ -26,7 +26,7 @@ POSITIONS = 5000  # kept of each class, as centres for patches
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class CachedCase:
     name: str
     folder: Path
@@ -35,7 +35,7 @@ class CachedCase:
 
     def array(self, name: str) -> np.ndarray:
         """The image, the label or the positions, mapped for as long as the array is held."""
-        return np.load(self.folder / f"{name}.npy", mmap_mode="c")
+        return np.load(f"{self.folder}/{name}.npy", mmap_mode="c")  # numpy would resolve a Path, slowly
 
     def position(self, number: int, random: np.random.RandomState) -> tuple[np.intp, ...]:
         """A random voxel of a class."""

@@ -71,14 +71,12 @@ class Sometimes(monai.transforms.Randomizable):
         self.set_random_state()
 
     def set_random_state(self, seed: int | None = None, state: Any = None) -> "Sometimes":
-        self._random = np.random.default_rng(seed)  # quicker to seed than a RandomState
+        self.R = np.random.RandomState(np.random.PCG64(seed))  # quicker to seed than the default generator
+        self.transform.set_random_state(state=self.R)
         return self
 
     def __call__(self, data: Any) -> Any:
-        if self._random.random() >= self.prob:
-            return data
-        self.transform.set_random_state(int(self._random.integers(2**32)))
-        return monai.transforms.apply_transform(self.transform, data)
+        return monai.transforms.apply_transform(self.transform, data) if self.R.random() < self.prob else data
 
 
 def _modes(key: str, mode: Any, keys: Sequence[str], nearest: str) -> list[Any]:

@@ -52,17 +52,11 @@ class RandPatchd(Randomizable, Transform):
         padding = [side for count in reversed(missing) for side in (count // 2, count - count // 2)]
         patch = {}
         for key in ("image", "label"):
-            volume = data[key] if key in data else _kept_mapped(case, key)
-            cut = volume[:, *box]
-            copy = torch.nn.functional.pad(cut, padding) if any(padding) else cut.clone()
-            patch[key] = MetaTensor(copy, torch.tensor([*self.spacing, 1], dtype=torch.float64).diag())
+            # A new mapping is copy-on-write, so transforms may change it in place. A held volume is shared.
+            cut = data[key][:, *box].clone() if key in data else torch.from_numpy(case.array(key)[:, *box])
+            padded = torch.nn.functional.pad(cut, padding) if any(padding) else cut
+            patch[key] = MetaTensor(padded, torch.tensor([*self.spacing, 1], dtype=torch.float64).diag())
         return patch
-
-
-@lru_cache(maxsize=64)
-def _kept_mapped(case: CachedCase, key: str) -> torch.Tensor:
-    """Mapping a file anew costs more than cutting the patch. The pages are the system's, which can reclaim them."""
-    return torch.from_numpy(case.array(key))
 
 
 def augmentation(config: Config) -> Compose:
@@ -133,6 +127,7 @@ class Batches:
                 f"augment: it turned a patch of {list(size)} into an image of {list(image.shape)} and a label "
                 f"of {list(label.shape)}. 90-degree turns need two axes of one length."
             )
+        label = label.contiguous()
         whole = label.to(torch.int16)
         if label.device.type == "cpu" or self._debug:  # looking at a GPU's tensor stalls it
             lowest, highest = whole.aminmax()
