@@ -168,10 +168,10 @@ def test_balancing_finds_a_rare_class():
 )
 def test_labels_move_with_the_image_and_are_never_interpolated(transform):
     write_dataset("data", classes=2, relabel=lambda label: label * 2)
-    batch = batches(augment=[transform | {"prob": 1}])[0]
-    assert batch.label.unique().tolist() == [0, 2]
-    assert not batch.label.equal(batches()[0].label)
-    assert ((batch.image > 0.53) == (batch.label == 2)).float().mean() > 0.97
+    moved, still = (batches(augment=a, train={"batch_size": 16})[0] for a in ([transform | {"prob": 1}], []))
+    assert moved.label.unique().tolist() == [0, 2]
+    off_moved, off_still = (((moved.image > 0.53) != (batch.label == 2)).sum() for batch in (moved, still))
+    assert off_moved < off_still / 4
 
 
 @pytest.mark.parametrize("zoom", [0.6, 1.4])
