@@ -15,6 +15,7 @@ from builders import (
     AFFINE,
     AXIS_ORDERS,
     REPOSITORY,
+    TINY_UNETR,
     make_case,
     read_json,
     rewrite,
@@ -27,9 +28,12 @@ from builders import (
 from segpilot.config import load_config
 from segpilot.config.schema import Preprocess
 from segpilot.data.grid import Grid, Resampling
+from segpilot.inference.models import load_model
 from segpilot.inference.sliding_window import stitched_scores
 from segpilot.inference.way_back import keep_largest_components, to_scan_grid
+from segpilot.modeling.checkpoints import read_checkpoint
 from segpilot.modeling.devices import Runtime
+from segpilot.training.state import State
 
 ORACLE = {"model": {"name": "own_parts.Oracle"}}
 OBLIQUE = nib.affines.from_matvec(nib.eulerangles.euler2mat(0.3, 0.2, 0.4)) @ AFFINE @ np.diag([1, 0.5, 1.5, 1])
@@ -100,6 +104,15 @@ def test_masks_hold_the_users_own_values(on_disk, label_map, expected, cli):
     cli("predict", "--run", "run/best.pt", "--out", "masks", "data/imagesTr", "--trust-imports")
     assert np.array_equal(voxels("masks/case1.nii.gz"), np.array(expected)[make_case(1)[1]])
     assert read_json("run/metrics.json")["mean_dice"] == 1
+
+
+def test_a_loaded_network_rounds_as_it_did_in_training(config, cli):
+    cli("train", "--config", write_config(model=TINY_UNETR | {"feature_size": 8}, patch_size=32, precision="bf16"))
+    model = load_model("run")
+    in_training = State(model.config, model.runtime, read_checkpoint("run")).model.eval()
+    image = torch.rand(2, 1, 32, 32, 32, generator=torch.Generator().manual_seed(0))
+    with model.runtime.autocast():
+        assert model.network(image).equal(in_training(image))
 
 
 def test_predict_then_evaluate_gives_the_runs_metrics_again(trained, cli):

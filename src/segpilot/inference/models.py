@@ -15,7 +15,7 @@ from segpilot.data.labels import LabelMap
 from segpilot.errors import ConfigError, listed
 from segpilot.modeling.checkpoints import Checkpoint, read_checkpoint
 from segpilot.modeling.devices import Runtime
-from segpilot.modeling.networks import build_network
+from segpilot.modeling.networks import build_network, place
 from segpilot.modeling.weights import load_exactly
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def load_model(run: str, config: Config | None = None, overrides: Sequence[str] 
     load_exactly(network, checkpoint, config)
     stored = checkpoint.content if checkpoint.is_ours else {}
     values = stored.get("source_values") or LabelMap.of(config).source_values()
-    network.to(runtime.device).eval()
+    place(network.eval(), config, runtime.device)
     return Model(config, network, runtime, values, stored.get("field_of_view"), stored.get("channel_names", ()))
 
 

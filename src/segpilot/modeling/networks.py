@@ -8,6 +8,7 @@ from monai.networks.blocks import SABlock
 
 from segpilot import components
 from segpilot.config import Config
+from segpilot.config.networks import NETWORKS
 from segpilot.config.resolver import known_network, resolve
 
 
@@ -26,6 +27,13 @@ def build_network(config: Config) -> torch.nn.Module:
         if type(module) is torch.nn.Conv3d:
             module.__class__ = _Conv3d
     return network
+
+
+def place(network: torch.nn.Module, config: Config, device: torch.device) -> None:
+    """For training and prediction alike, since the memory layout changes the rounding."""
+    network.to(device)
+    if device.type == "cpu" and known_network(config) is NETWORKS["unetr"]:
+        network.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
 
 
 class _Conv3d(torch.nn.Conv3d):

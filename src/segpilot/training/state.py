@@ -8,12 +8,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from segpilot.config import Config
-from segpilot.config.networks import NETWORKS
 from segpilot.config.resolver import known_network, planned_steps
 from segpilot.modeling.checkpoints import Checkpoint, read_checkpoint
 from segpilot.modeling.devices import Runtime
 from segpilot.modeling.loss import build_loss
-from segpilot.modeling.networks import build_network
+from segpilot.modeling.networks import build_network, place
 from segpilot.modeling.optimizer import build_optimizer
 from segpilot.modeling.weights import load_to_fine_tune
 
@@ -25,9 +24,7 @@ class State:
         self.network = build_network(config)
         if config.train.weights and not resume_from:
             load_to_fine_tune(self.network, read_checkpoint(config.train.weights), config)
-        self.network.to(runtime.device)
-        if runtime.device.type == "cpu" and known_network(config) is NETWORKS["unetr"]:
-            self.network.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+        place(self.network, config, runtime.device)
         self.forward: Any = self.network  # wrapped by `distribute`
         # What is validated and saved: the network itself, or its moving average.
         self.model = copy.deepcopy(self.network).eval() if config.train.ema else self.network
