@@ -69,6 +69,11 @@ def test_all_errors_come_at_once():
     assert "background counts" in lines
 
 
+@pytest.mark.parametrize("override", ["trian.steps=3", "data.splt.fold=1", "train.step=3"])
+def test_a_mistake_anywhere_in_an_overrides_path_is_laid_at_the_override(override):
+    assert refusal(BASE, override).startswith(f"--set {override}: ")
+
+
 def test_numbers_are_numbers_and_names_stay_text():
     config = load(BASE + "optimizer: {lr: 1e-4, eps: '0.5'}", "data.exclude=[007, 1_2, 2024-01-31, 12, '1e3']")
     assert config.optimizer.arguments == {"lr": 0.0001, "eps": 0.5}

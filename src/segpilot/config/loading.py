@@ -50,7 +50,8 @@ def make_config(
     config, problems = _validate(content)
     lines = [line for document in documents for line in document.problems]
     for key, problem in problems:
-        known = [key[:length] for length in range(len(key), 0, -1) if key[:length] in places]
+        below = [place for place in places if place[: len(key)] == key]  # --set names only the last key of its path
+        known = [place for place in (key, *below, *(key[:n] for n in range(len(key) - 1, 0, -1))) if place in places]
         lines.append(f"{places[known[0]] if known else source}: {dotted(key)}: {problem}")
     if lines or config is None:
         raise ConfigError("\n".join(dict.fromkeys(lines)))

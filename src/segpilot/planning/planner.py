@@ -39,8 +39,8 @@ def plan(
         return {}, report
     if UNKNOWN in survey.config.data.modality:
         raise ConfigError(
-            f"{root} doesn't say what its images are. Add --modality with a name for each of their "
-            f"{len(survey.config.data.modality)} channels, such as --modality CT, or --modality T1 T2."
+            f"{root} doesn't say what its images are. Add --modality with one name a channel (they have "
+            f"{len(survey.config.data.modality)}), such as --modality CT, or --modality T1 T2."
         )
     values = f"The masks hold {listed(survey.class_of, 12)}"
     entries = {

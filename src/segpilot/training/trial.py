@@ -36,7 +36,7 @@ def dry_run(report: Report) -> None:
         image, label = (torch.from_numpy(held_out.array(key))[window] for key in ("image", "label"))
         scores = stitched_scores(state.model.eval(), image, config, runtime)
         counts = PostTransforms(config).overlap(scores, label)
-        log.info("One validation window: scores %s, %d foreground classes scored.", list(scores.shape), len(counts))
+        log.info("One validation window: scores %s. Foreground classes scored: %d.", list(scores.shape), len(counts))
 
 
 def seconds_per_step(config: Config) -> float:
