@@ -156,6 +156,7 @@ def test_a_csv_however_it_was_saved(raw):
     [
         ("a.csv", CSV.replace(",val,", ",maybe,"), "line 5"),
         ("a.csv", "x,y\n1,2", "header row"),
+        ("a.csv", "image,label\n,\n", "no row under"),
         ("a.json", '{"training": [{"image": "a.nii"}]}', '"label"'),
         ("a.json", '{"training": [], "Training": []}', "twice"),
         ("a.json", '{"training": [\n{]}', "line 2"),

@@ -173,6 +173,8 @@ def _from_table(path: Path, root: Path, modality: Sequence[str]) -> Dataset:
     for role in set(roles) - {None, "name"}:
         if roles.count(role) > 1:
             raise ValueError(f"two columns could be the {role}. Rename the one that isn't.")
+    if not rows:
+        raise ValueError("it has no row under its header. List the cases, or remove it to use the folders.")
     if len(rows) > MAX_CASES:
         raise ValueError(f"it has more than the limit of {MAX_CASES:,} cases")
     for column in (column for column, role in enumerate(roles) if role is None):  # a split under another title
