@@ -34,7 +34,7 @@ class CachedCase:
     class_voxels: dict[int, int]  # the background is among them only if some voxels are ignored
 
     def array(self, name: str) -> np.ndarray:
-        """The image, the label or the positions, mapped for as long as the array is held."""
+        """The image, label or positions. Mapped anew each time, so that no change lasts and memory doesn't pile up."""
         return np.load(f"{self.folder}/{name}.npy", mmap_mode="c")  # numpy would resolve a Path, slowly
 
     def position(self, number: int, random: np.random.RandomState) -> tuple[np.intp, ...]:
