@@ -11,7 +11,7 @@ from monai.metrics import DiceMetric
 from monai.networks.nets import UNETR
 
 from segpilot.config import Config
-from segpilot.data.cases import Case
+from segpilot.datasets.cases import Case
 
 KEYS = ["image", "label"]
 

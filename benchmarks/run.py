@@ -23,12 +23,12 @@ from monai.transforms import Compose
 import reference
 from measure import Process, agree, alone, compare, launch
 from segpilot.config import Config, load_config
-from segpilot.data.cases import Case
-from segpilot.data.formats import open_volume
+from segpilot.datasets.cases import Case
 from segpilot.evaluation.metrics import dice, score_case
+from segpilot.formats.readers import open_volume
 from segpilot.inference.models import Model
 from segpilot.inference.predict import predict
-from segpilot.inference.way_back import to_scan_grid
+from segpilot.inference.scan_grid import to_scan_grid
 from segpilot.modeling.devices import Runtime
 from segpilot.modeling.post import PostTransforms
 from segpilot.preflight import check
@@ -36,8 +36,8 @@ from segpilot.progress import silent
 from segpilot.training.loop import train_step
 from segpilot.training.run import cache_cases
 from segpilot.training.state import State
+from segpilot.transforms.batches import Batch, Batches
 from segpilot.transforms.cache import cached
-from segpilot.transforms.patches import Batch, Batches
 from segpilot.transforms.preprocessing import preprocess
 
 CONFIGS = Path(__file__).parents[1] / "configs"

@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
-from segpilot.errors import ConfigError, did_you_mean
+from segpilot.errors import ConfigError
+from segpilot.text import did_you_mean
 
 
 def find(key: str, name: str, *libraries: ModuleType) -> Any:

@@ -1,8 +1,5 @@
 """Errors that are the user's to cure. The command line shows them without a traceback."""
 
-import difflib
-from collections.abc import Iterable
-
 
 class SegpilotError(Exception):
     """The data or the run is at fault."""
@@ -31,20 +28,6 @@ class DataError(SegpilotError, ValueError):
 
     def __str__(self) -> str:
         return f"{self.file}: {self.cause}"
-
-
-def did_you_mean(word: object, known: Iterable[str]) -> str:
-    spelling = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(str(word).lower(), spelling, n=1)
-    return f" Did you mean {spelling[close[0]]}?" if close else ""
-
-
-def listed(items: Iterable[object], most: int = 8) -> str:
-    """'a, b and c', with a count in place of a long tail."""
-    words = [str(item) for item in items]
-    if len(words) > most:
-        words = [*words[: most - 1], f"{len(words) - most + 1} more"]
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def missing_extra(extra: str, purpose: str) -> str:

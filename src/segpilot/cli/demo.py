@@ -8,7 +8,7 @@ from segpilot.cli import dispatch
 from segpilot.cli.parser import build_parser
 from segpilot.cli.terminal import Terminal
 from segpilot.config.yaml_text import inline
-from segpilot.data.synthetic import write_dataset
+from segpilot.datasets.synthetic import write_dataset
 from segpilot.errors import ConfigError
 from segpilot.files import write_text
 

@@ -10,19 +10,19 @@ from pathlib import Path
 from segpilot.cli.terminal import Terminal
 from segpilot.config import Config, load_config
 from segpilot.config.loading import make_config
-from segpilot.data import completion
-from segpilot.data.cases import Dataset
-from segpilot.data.digests import Store
-from segpilot.data.folders import unlabelled_cases
-from segpilot.data.formats import find_volumes
-from segpilot.data.layouts import read_dataset
+from segpilot.datasets import completion
+from segpilot.datasets.cases import Dataset
+from segpilot.datasets.folders import unlabelled_cases
+from segpilot.datasets.layouts import read_dataset
 from segpilot.errors import ConfigError, SegpilotError
 from segpilot.evaluation.scoring import Pair, pair_folders, score
 from segpilot.evaluation.summary import Summary, pool
 from segpilot.files import write_json
-from segpilot.preflight.findings import counted
+from segpilot.formats.digests import Store
+from segpilot.formats.readers import find_volumes
 from segpilot.reports.scores_page import write_scores_page
 from segpilot.reports.spreadsheet import write_scores_csv
+from segpilot.text import counted
 
 _COLUMNS = {"dice": "Dice", "iou": "IoU", "precision": "prec.", "recall": "recall", "surface_dice": "surf.\nDice"}
 _COLUMNS |= {"hd95_mm": "HD95\nmm", "mean_surface_distance_mm": "mean\nmm"}

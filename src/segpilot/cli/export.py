@@ -5,7 +5,7 @@ from argparse import Namespace
 from segpilot.cli.terminal import Terminal
 from segpilot.config import load_config
 from segpilot.errors import ConfigError
-from segpilot.inference.export import export_onnx
+from segpilot.export.onnx import export_onnx
 from segpilot.inference.models import load_model
 
 

@@ -41,8 +41,10 @@ def build_parser() -> argparse.ArgumentParser:
     add = command("init", does, example, settable=False).add_argument
     add("folder", metavar="DIR", help="the data set")
     add("--out", type=Path, required=True, metavar="C", help="the config to write")
-    add("--model", choices=["unetr", "swinunetr", "dynunet", "segresnet"], type=str.lower, default="unetr")
+    add("--model", choices=["unetr", "swinunetr", "dynunet", "segresnet", "mednext"], type=str.lower, default="unetr")
     add("--modality", nargs="+", action="extend", metavar="M", help="CT, MR ...; one for each channel")
+    add("--images", nargs="+", action="extend", metavar="P", help="patterns such as '{case}/t1.nii.gz', one a channel")
+    add("--labels", metavar="P", help="the labels' pattern, such as '{case}/seg.nii.gz'")
     add("--minutes", type=_positive, metavar="T", help="size the run to this time on this machine")
     add("--memory", type=_positive, default=10, metavar="GB", help="of the GPU (default: %(default)s)")
 
@@ -69,6 +71,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--run", action="append", required=True, help="a run's folder or a checkpoint; several are averaged")
     add("--out", type=Path, required=True, metavar="DIR")
     add("--overwrite", action="store_true", help="replace masks that exist")
+    add("--format", choices=["nifti", "nrrd", "dicom-seg", "rtstruct"], type=str.lower, default="nifti")
     add("--probabilities", action="store_true", help="also write DIR/probabilities/CASE.nii.gz")
 
     examples = "--pred masks --truth labels --run runs/mine", "--run runs/mine/fold_0 --run runs/mine/fold_1"
@@ -81,10 +84,23 @@ def build_parser() -> argparse.ArgumentParser:
     add("--num-classes", type=int, metavar="N", help="background counts")
     for kind in ("json", "csv", "html"):
         add(f"--{kind}", type=_report, metavar="F", help=f"write the scores as {kind.upper()}")
+    add("--trust-imports", action="store_true", help="let the run import the metrics that it names")
+
+    add = command("compare", "put runs side by side", "runs/unetr runs/dynunet", settable=False).add_argument
+    add("runs", nargs="+", type=Path, metavar="RUN")
+    add("--json", type=_report, metavar="F", help="write the comparison for programs")
+    add("--html", type=_report, metavar="F", help="write the comparison as a page")
+
+    add = command("audit", "rank the labels that a trained model doubts", "--run runs/mine").add_argument
+    add("--run", nargs="+", action="extend", type=Path, required=True, help="a run's folder, or one for each fold")
+    add("--json", type=_report, metavar="F", help="write the ranking for programs")
+    add("--html", type=_report, metavar="F", help="write the ranking with pictures")
+    add("--trust-imports", action="store_true", help="let the checkpoint import the code that it names")
 
     export = command("export", "write the network as ONNX", "--run runs/mine --out mine.onnx")
     export.add_argument("--run", required=True, help="a run's folder or a checkpoint")
-    export.add_argument("--out", type=Path, required=True, metavar="F.onnx")
+    export.add_argument("--out", type=Path, required=True, help="an .onnx file, or the bundle's folder")
+    export.add_argument("--format", choices=["onnx", "bundle"], type=str.lower, default="onnx")
     for add in predict.add_argument, export.add_argument:
         add("--config", type=Path, metavar="C", help="describes a checkpoint that segpilot didn't write")
         add("--trust-imports", action="store_true", help="let the checkpoint import the code that it names")

@@ -4,11 +4,11 @@ from argparse import Namespace
 
 from segpilot.cli.terminal import Terminal
 from segpilot.config import load_config
-from segpilot.errors import SegpilotError, listed
+from segpilot.errors import SegpilotError
 from segpilot.inference.inputs import find_inputs
 from segpilot.inference.models import check_ensemble, load_model
 from segpilot.inference.predict import predict
-from segpilot.preflight.findings import counted
+from segpilot.text import counted, listed
 
 
 def run(arguments: Namespace, terminal: Terminal) -> int:

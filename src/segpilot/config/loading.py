@@ -10,8 +10,9 @@ from pydantic import ValidationError
 from segpilot.config import resolver, schema
 from segpilot.config.schema import Config
 from segpilot.config.yaml_text import MAX_BYTES, MAX_DEPTH, Document, Key, dotted, spelled
-from segpilot.errors import ConfigError, did_you_mean
+from segpilot.errors import ConfigError
 from segpilot.files import read_text
+from segpilot.text import did_you_mean
 
 _SECTIONS = {
     name: field.annotation.model_fields

@@ -1,5 +1,6 @@
 """The one place that sends num_classes, patch_size and the channel count to all that needs them."""
 
+import fnmatch
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,8 @@ from segpilot.components import is_import_path
 from segpilot.config.networks import NETWORKS, Network, Triple, dynunet_shape
 from segpilot.config.schema import DEFAULT_STEPS, VALUE_RANGE, Config
 from segpilot.config.yaml_text import Key
-from segpilot.errors import ConfigError, did_you_mean, listed
+from segpilot.errors import ConfigError
+from segpilot.text import did_you_mean, listed
 
 Problems = Iterator[tuple[Key, str]]
 SOURCE_OF = {
@@ -86,10 +88,22 @@ def class_ids(config: Config, key: str, classes: Sequence[int | str]) -> list[in
     return [entry if isinstance(entry, int) else numbers[entry.casefold()] for entry in classes]
 
 
+def annotated_classes(config: Config, case: str) -> list[int]:
+    """The classes that a case's label annotates, with the background. Without `labels.annotated`, that is all."""
+    matching = [
+        class_ids(config, f"labels.annotated.{pattern}", classes)
+        for pattern, classes in config.labels.annotated.items()
+        if fnmatch.fnmatchcase(case.casefold(), pattern.casefold())
+    ]
+    if not matching:
+        return list(range(config.num_classes))
+    return sorted({0}.union(*matching))
+
+
 def mirrored_axes(config: Config) -> list[int]:
     """The axes that training flips, each by itself."""
     axes: set[int] = set()
-    for transform in config.augment:
+    for transform in (*config.augment, *config.batch_augment):
         name, arguments = transform.name.rpartition(".")[2].lower(), transform.arguments
         axis = arguments.get("spatial_axis")
         axis = axis[0] if isinstance(axis, list) and len(axis) == 1 else axis
@@ -194,7 +208,7 @@ def _data_problems(config: Config) -> Problems:
         yield ("data", "images" if data.images else "labels"), "data.images and data.labels go together."
     if data.images and data.datalist:
         yield ("data", "datalist"), "give either a datalist or the data.images patterns."
-    if data.fold is not None and data.fold >= data.folds:
+    if isinstance(data.fold, int) and data.fold >= data.folds:
         yield ("data", "fold"), f"data.folds is {data.folds}, so the folds are 0 to {data.folds - 1}."
 
 

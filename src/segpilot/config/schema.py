@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
 
 from segpilot.config import codes
-from segpilot.errors import did_you_mean
+from segpilot.text import did_you_mean
 
 MAX_CLASSES = 4096
 DEFAULT_STEPS = 25_000
@@ -151,7 +151,7 @@ class Data(Section):
     datalist: PathText | None = None
     images: Annotated[list[Pattern], BeforeValidator(_one_or_many)] | None = None
     labels: Pattern | None = None
-    fold: Annotated[int, Field(ge=0)] | None = None
+    fold: Annotated[Annotated[int, Field(ge=0)] | Literal["all"], Lower] | None = None
     folds: Annotated[int, Field(ge=2)] = 5
     group: Annotated[Text, AfterValidator(_regular_expression)] | None = None
     exclude: Texts = []
@@ -164,6 +164,7 @@ class Labels(Section):
     structures: Texts | None = None
     use_image_header: CaseNames = []
     resample: CaseNames = []
+    annotated: dict[Text, ClassRefs] = {}
 
 
 class Preprocess(Section):
@@ -206,10 +207,14 @@ class Inference(Section):
     batch_size: Count = 4
     mirror: bool = False
     largest_component: ClassRefs = []
+    keep_pieces: dict[Text, Count] = {}
+    choose_postprocessing: bool = False
+    engine: Annotated[Literal["torch", "openvino"], Lower] = "torch"
 
 
 class Evaluation(Section):
     tolerance_mm: Positive = 2.0
+    metrics: Texts = []
 
 
 class Preflight(Section):
@@ -220,15 +225,18 @@ class Config(Section):
     num_classes: Annotated[int, Field(le=MAX_CLASSES), AfterValidator(_background_counts)]
     class_names: Annotated[list[Text], BeforeValidator(_names_in_order)] | None = None
     regions: dict[Text, ClassRefs] = {}
+    train_on: Annotated[Literal["classes", "regions"], Lower] = "classes"
     data: Data
     labels: Labels = Labels()
     preprocess: Preprocess = Preprocess()
     patch_size: Annotated[tuple[Count, Count, Count], BeforeValidator(_one_or_three)] = (96, 96, 96)
     augment: Transforms = []
+    batch_augment: Transforms = []
     model: Annotated[Component, _named("unetr")] = Component(name="unetr")
     loss: Annotated[Component, _named("DiceCELoss")] = Component(name="DiceCELoss")
     optimizer: Annotated[Component, _named("AdamW"), BeforeValidator(_quoted_numbers)] = Component(name="AdamW")
     train: Train = Train()
+    callbacks: Transforms = []
     inference: Inference = Inference()
     evaluation: Evaluation = Evaluation()
     preflight: Preflight = Preflight()

@@ -7,8 +7,8 @@ import numpy as np
 from scipy import ndimage
 from scipy.spatial import KDTree
 
-from segpilot.data.grid import Grid
-from segpilot.data.labels import IGNORED
+from segpilot.volumes.grid import Grid
+from segpilot.volumes.labels import IGNORED
 
 Scores = dict[str, float | None]
 METRICS = ("dice", "iou", "precision", "recall", "surface_dice", "hd95_mm", "mean_surface_distance_mm")

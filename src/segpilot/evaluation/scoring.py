@@ -12,17 +12,19 @@ from nibabel.affines import apply_affine
 from segpilot.config import Config
 from segpilot.config.resolver import class_ids
 from segpilot.config.schema import Labels
-from segpilot.data.cases import Case, with_unique_names
-from segpilot.data.folders import pair
-from segpilot.data.formats import find_volumes, open_volume
-from segpilot.data.grid import Grid
-from segpilot.data.labels import LabelMap
-from segpilot.data.names import Name, case_name, words_of
-from segpilot.data.reading import open_label
-from segpilot.errors import ConfigError, DataError, SegpilotError, listed
+from segpilot.datasets.cases import Case, with_unique_names
+from segpilot.datasets.folders import pair
+from segpilot.datasets.names import Name, case_name, words_of
+from segpilot.datasets.reading import open_label
+from segpilot.errors import ConfigError, DataError, SegpilotError
 from segpilot.evaluation.metrics import score_case
 from segpilot.evaluation.summary import Summary, mean, summarise
-from segpilot.progress import Progress, in_parallel, silent
+from segpilot.formats.readers import find_volumes, open_volume
+from segpilot.parallel import in_parallel
+from segpilot.progress import Progress, silent
+from segpilot.text import listed
+from segpilot.volumes.grid import Grid
+from segpilot.volumes.labels import LabelMap
 
 log = logging.getLogger(__name__)
 

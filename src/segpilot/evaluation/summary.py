@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from segpilot.errors import ConfigError, listed
+from segpilot.errors import ConfigError
 from segpilot.evaluation.metrics import METRICS, VOLUMES
+from segpilot.text import listed
 
 Summary = dict[str, Any]
 

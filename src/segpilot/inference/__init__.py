@@ -1,1 +1,1 @@
-"""Sliding window, the way back to the scan's grid, ensembles and export."""
+"""From a scan to its mask: the Predictor, the sliding window, and back to the scan's grid."""

@@ -8,19 +8,20 @@ from pathlib import Path
 
 import numpy as np
 
-from segpilot.data.cases import Case, Dataset, with_unique_names
-from segpilot.data.datalists import read_datalist
-from segpilot.data.folders import unlabelled_cases
-from segpilot.data.formats import find_volumes, stem
-from segpilot.data.grid import by
-from segpilot.data.names import Name, joined
-from segpilot.data.patterns import match_scans
-from segpilot.errors import ConfigError, SegpilotError, listed
+from segpilot.datasets.cases import Case, Dataset, with_unique_names
+from segpilot.datasets.datalists import read_datalist
+from segpilot.datasets.folders import unlabelled_cases
+from segpilot.datasets.names import Name, joined
+from segpilot.datasets.patterns import match_scans
+from segpilot.errors import ConfigError, SegpilotError
+from segpilot.formats.readers import find_volumes, stem
 from segpilot.inference.models import Model
 from segpilot.preflight.rules import IMAGE_RULES
 from segpilot.preflight.run import judge
 from segpilot.preflight.scan import scan
 from segpilot.preflight.survey import Scanned, Survey
+from segpilot.text import listed
+from segpilot.volumes.grid import format_shape
 
 log = logging.getLogger(__name__)
 
@@ -88,5 +89,5 @@ def check_input(case: Case, model: Model) -> None:
     if model.field_of_view:
         (least, most), own = np.array(model.field_of_view), np.array(facts.field_of_view)
         if (own < least / 2).any() or (own > most * 2).any():
-            sizes = (by(size.round()) for size in (own, least, most))
+            sizes = (format_shape(size.round()) for size in (own, least, most))
             log.warning("%s: its field of view is %s mm, but training saw %s to %s mm.", case.images[0], *sizes)

@@ -11,12 +11,13 @@ from segpilot import components
 from segpilot.config import Config
 from segpilot.config.loading import make_config
 from segpilot.config.resolver import mirrored_axes
-from segpilot.data.labels import LabelMap
-from segpilot.errors import ConfigError, listed
+from segpilot.errors import ConfigError
 from segpilot.modeling.checkpoints import Checkpoint, read_checkpoint
 from segpilot.modeling.devices import Runtime
 from segpilot.modeling.networks import build_network, place
 from segpilot.modeling.weights import load_exactly
+from segpilot.text import listed
+from segpilot.volumes.labels import LabelMap
 
 log = logging.getLogger(__name__)
 

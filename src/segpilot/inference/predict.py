@@ -8,18 +8,20 @@ from pathlib import Path
 import numpy as np
 
 from segpilot.config.resolver import class_ids, mirrored_axes
-from segpilot.data.cases import Case
-from segpilot.data.labels import as_mask
-from segpilot.data.nifti import write_nifti
-from segpilot.data.volume import Volume
+from segpilot.datasets.cases import Case
 from segpilot.errors import ConfigError, SegpilotError
+from segpilot.formats.nifti import write_nifti
+from segpilot.formats.volume import Volume
 from segpilot.inference.inputs import check_input
 from segpilot.inference.models import Model
+from segpilot.inference.postprocessing import keep_largest_components
+from segpilot.inference.scan_grid import to_scan_grid
 from segpilot.inference.sliding_window import stitched_scores
-from segpilot.inference.way_back import keep_largest_components, to_scan_grid
-from segpilot.progress import Progress, ahead, silent
+from segpilot.parallel import prefetch
+from segpilot.progress import Progress, silent
 from segpilot.reports.colours import write_colour_tables
 from segpilot.transforms.preprocessing import Data, preprocess
+from segpilot.volumes.labels import as_mask
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +67,7 @@ def predict(
 
     with ThreadPoolExecutor(1) as writer:
         writing: Future[None] = writer.submit(lambda: None)
-        for number, (case, prepared) in enumerate(zip(cases, ahead(prepare, cases, 1), strict=True)):
+        for number, (case, prepared) in enumerate(zip(cases, prefetch(prepare, cases, 1), strict=True)):
             progress("Predicting", number / len(cases), case.name)
             try:
                 if isinstance(prepared, SegpilotError):

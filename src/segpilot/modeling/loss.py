@@ -9,8 +9,8 @@ import torch
 from segpilot import components
 from segpilot.config import Config
 from segpilot.config.resolver import class_ids, resolve
-from segpilot.data.labels import IGNORED, LabelMap
 from segpilot.errors import ConfigError
+from segpilot.volumes.labels import IGNORED, LabelMap
 
 _EXCLUSIVE_CLASSES = {"to_onehot_y": True, "softmax": True, "use_softmax": True, "sigmoid": False}
 

@@ -5,7 +5,7 @@ from monai.transforms import AsDiscrete
 
 from segpilot.config import Config
 from segpilot.config.resolver import resolve
-from segpilot.data.labels import IGNORED
+from segpilot.volumes.labels import IGNORED
 
 _CHUNK = 2**22  # scores at a time, so that memory doesn't grow with the scan or the class count
 

@@ -8,9 +8,10 @@ import torch
 from segpilot.config import Config
 from segpilot.config.networks import NETWORKS
 from segpilot.config.resolver import known_network
-from segpilot.errors import ConfigError, listed
+from segpilot.errors import ConfigError
 from segpilot.modeling.checkpoints import Checkpoint
 from segpilot.modeling.networks import build_network
+from segpilot.text import listed
 
 # The published UNETR weights differ from today's class in these tensors, none of which is used.
 _HARMLESS_EXTRA = re.compile(r"vit\.(patch_embedding\.)?cls_token|encoder[23]\.blocks\.\d\.1\.conv3\.conv\.weight")

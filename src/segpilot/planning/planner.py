@@ -9,13 +9,14 @@ from segpilot.config import Config
 from segpilot.config.loading import make_config
 from segpilot.config.schema import DEFAULT_STEPS
 from segpilot.config.yaml_text import Document, Entry, commented, inline
-from segpilot.errors import ConfigError, listed
+from segpilot.errors import ConfigError
 from segpilot.planning import preprocessing, sizing
 from segpilot.preflight.fixes import fix_entries
 from segpilot.preflight.run import UNKNOWN, Report, check, check_folder
 from segpilot.preflight.sides import sided_pairs
 from segpilot.preflight.survey import Survey
 from segpilot.progress import Progress
+from segpilot.text import listed
 
 Entries = dict[str, Entry]
 # These cures are written into the config, under what they assume. Other faults are the user's to judge.

@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from segpilot.config.yaml_text import Entry
-from segpilot.data.grid import by, median_spacing
 from segpilot.preflight.rules_recipe import slice_axes
 from segpilot.preflight.survey import Survey
+from segpilot.volumes.grid import format_shape, median_spacing
 
 THICK = 3  # times the finest spacing
 
@@ -21,7 +21,7 @@ def orientation(survey: Survey) -> Entry:
 def spacing(survey: Survey) -> Entry:
     spacings = np.array([facts.spacing for case, facts in survey.imaged if case.part == "training"])
     chosen = list(median_spacing(list(spacings)))
-    reason = f"The training cases' median, in mm. They run from {by(spacings.min(0))} to {by(spacings.max(0))}."
+    reason = f"The training cases' median, in mm. They run from {format_shape(spacings.min(0))} to {format_shape(spacings.max(0))}."
     thickest = int(np.argmax(chosen))
     if chosen[thickest] >= THICK * np.median(chosen):
         chosen[thickest] = float(f"{np.percentile(spacings[:, thickest], 10):.5g}")

@@ -11,8 +11,8 @@ from segpilot.config import Config
 from segpilot.config.resolver import nearest_patch, resolve
 from segpilot.config.schema import DEFAULT_STEPS, Component
 from segpilot.config.yaml_text import Entry
-from segpilot.data.grid import by
 from segpilot.errors import ConfigError
+from segpilot.volumes.grid import format_shape
 
 LEAST_STEPS = 2000  # with fewer, a smaller network that gets more steps does better
 BATCH_SIZE = 2  # memory is better spent on the patch
@@ -85,7 +85,7 @@ def choose(
         model["filters"] = model["filters"][: len(resolve(config).network["strides"])]
     return {
         "patch_size": Entry(
-            [*config.patch_size], f"As much of a usual scan ({by(shape)} voxels) as there is room for."
+            [*config.patch_size], f"As much of a usual scan ({format_shape(shape)} voxels) as there is room for."
         ),
         "model": Entry(model, f"The largest that fits in {memory_gb:g} GB{in_time}."),
         "optimizer": Entry({"name": "AdamW", "lr": size.lr, "weight_decay": 0.01}, "A rate for this width."),

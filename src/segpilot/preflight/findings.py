@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from segpilot.config.yaml_text import inline
-from segpilot.data.cases import Case
+from segpilot.datasets.cases import Case
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES = ("error", "warning", "note")
@@ -76,7 +76,3 @@ def after_accepting(finding: Finding, accepted: dict[str, list[str]]) -> list[Fi
         return [note]
     rest = [culprit for culprit in finding.culprits if culprit not in covered]
     return [replace(finding, culprits=rest), note] if covered else [finding]
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

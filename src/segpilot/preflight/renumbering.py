@@ -7,9 +7,9 @@ from typing import Any
 
 from segpilot.config import Config
 from segpilot.config.resolver import value_span
-from segpilot.data.labels import LabelMap
-from segpilot.errors import listed
 from segpilot.preflight.findings import Cure
+from segpilot.text import listed
+from segpilot.volumes.labels import LabelMap
 
 _NOT_ANNOTATED = (-100, -1, 99, 255, 999, 32767, 65535)  # what people write for it
 Voxels = Mapping[int, int]

@@ -6,11 +6,12 @@ from collections import defaultdict
 from segpilot.config import Config
 from segpilot.config.codes import FATAL
 from segpilot.config.yaml_text import inline
-from segpilot.data.cases import Case
-from segpilot.data.volume import MAX_SLICE_VOXELS, MAX_VOXELS
+from segpilot.datasets.cases import Case
+from segpilot.formats.volume import MAX_SLICE_VOXELS, MAX_VOXELS
 from segpilot.preflight.facts import Fault
-from segpilot.preflight.findings import Cure, Finding, Findings, counted
+from segpilot.preflight.findings import Cure, Finding, Findings
 from segpilot.preflight.survey import Survey
+from segpilot.text import counted
 
 _WORDING = {  # by code: what was found, and the cure
     "file-missing": ("can't be found", "Restore the file, or correct its name in the datalist."),

@@ -4,10 +4,10 @@ from collections import Counter
 
 import numpy as np
 
-from segpilot.errors import listed
 from segpilot.preflight.facts import CaseFacts, ChannelFacts, share_between
-from segpilot.preflight.findings import Culprit, Cure, Finding, Findings, counted
+from segpilot.preflight.findings import Culprit, Cure, Finding, Findings
 from segpilot.preflight.survey import Survey
+from segpilot.text import counted, listed
 
 
 def channel_count(survey: Survey) -> Findings:

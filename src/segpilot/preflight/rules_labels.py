@@ -1,11 +1,11 @@
 """Findings about label values and classes."""
 
-from segpilot.data.completion import class_table
-from segpilot.data.labels import IGNORED, allowed
-from segpilot.errors import listed
+from segpilot.datasets.completion import class_table
 from segpilot.preflight import renumbering
-from segpilot.preflight.findings import Cure, Finding, Findings, counted
+from segpilot.preflight.findings import Cure, Finding, Findings
 from segpilot.preflight.survey import Survey
+from segpilot.text import counted, listed
+from segpilot.volumes.labels import IGNORED, allowed
 
 
 def value_cures(survey: Survey) -> list[Cure]:

@@ -10,11 +10,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from segpilot.data.cases import Case
-from segpilot.data.grid import by
+from segpilot.datasets.cases import Case
 from segpilot.preflight.facts import CaseFacts, ValueFacts, middle
-from segpilot.preflight.findings import Finding, Findings, counted
+from segpilot.preflight.findings import Finding, Findings
 from segpilot.preflight.survey import Survey
+from segpilot.text import counted
+from segpilot.volumes.grid import format_shape
 
 LEAST_CASES = 5
 DEVIATIONS = 6.0
@@ -34,12 +35,12 @@ def sizes(survey: Survey) -> Findings:
         return
     far = far_from_median([np.log(field).tolist() for _, field in sized], math.log(2))
     culprits = [
-        survey.culprit(case, case.images[0], f"{by(np.round(field))} mm")
+        survey.culprit(case, case.images[0], f"{format_shape(np.round(field))} mm")
         for (case, field), row in zip(sized, far, strict=True)
         if row.any()
     ]
     if culprits:
-        usual = by(np.median([field for _, field in sized], axis=0).round())
+        usual = format_shape(np.median([field for _, field in sized], axis=0).round())
         summary = f"{counted(len(culprits), 'scan')}: a field of view far from the usual {usual} mm."
         advice = "The header may have lost its voxel size, or the scan shows another part of the body."
         yield Finding("size-outlier", "warning", summary, culprits, advice)

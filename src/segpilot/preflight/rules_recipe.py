@@ -6,11 +6,11 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from segpilot.config.resolver import known_network, mirrored_axes, nearest_patch
-from segpilot.data.grid import by
-from segpilot.errors import listed
-from segpilot.preflight.findings import Culprit, Cure, Finding, Findings, Severity, counted
+from segpilot.preflight.findings import Culprit, Cure, Finding, Findings, Severity
 from segpilot.preflight.sides import sided_pairs
 from segpilot.preflight.survey import Survey
+from segpilot.text import counted, listed
+from segpilot.volumes.grid import format_shape
 
 
 def erased_classes(survey: Survey) -> Findings:
@@ -47,11 +47,11 @@ def padding(survey: Survey) -> Findings:
     if filled and np.median(filled) < 0.5:
         usual = np.median(shapes, axis=0)
         summary = (
-            f"A patch of {by(patch)} is {1 - np.median(filled):.0%} padding: the volumes have about "
-            f"{by(usual)} voxels after preprocessing."
+            f"A patch of {format_shape(patch)} is {1 - np.median(filled):.0%} padding: the volumes have about "
+            f"{format_shape(usual)} voxels after preprocessing."
         )
         culprits = [
-            survey.culprit(case, case.images[0], f"{by(facts.target_shape)} voxels")
+            survey.culprit(case, case.images[0], f"{format_shape(facts.target_shape)} voxels")
             for (case, facts), share in zip(survey.imaged, filled, strict=True)
             if share < 0.5
         ]
@@ -69,7 +69,9 @@ def slice_axes(survey: Survey) -> Findings:
     counts = Counter(axis for _, axis, _ in thick)
     if len(counts) > 1:
         usual = counts.most_common(1)[0][0]
-        culprits = [survey.culprit(c, c.images[0], f"{by(spacing)} mm") for c, axis, spacing in thick if axis != usual]
+        culprits = [
+            survey.culprit(c, c.images[0], f"{format_shape(spacing)} mm") for c, axis, spacing in thick if axis != usual
+        ]
         summary = f"The thick slices lie along axis {usual} in most scans, but along another in {len(culprits)}."
         cures = [Cure("they are oblique scans of one protocol", {"preprocess": {"orientation": "slices-last"}})]
         advice = "One spacing for all would blur their fine axis."

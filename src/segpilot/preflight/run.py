@@ -9,17 +9,19 @@ from typing import Any
 from segpilot.config import Config, resolver
 from segpilot.config.loading import make_config
 from segpilot.config.schema import MAX_CLASSES
-from segpilot.data import completion
-from segpilot.data.cases import Dataset
-from segpilot.data.layouts import read_dataset
-from segpilot.data.splits import split
+from segpilot.datasets import completion
+from segpilot.datasets.cases import Dataset
+from segpilot.datasets.layouts import read_dataset
+from segpilot.datasets.splits import split
 from segpilot.errors import ConfigError, DataError
-from segpilot.preflight.findings import SEVERITIES, Culprit, Finding, after_accepting, counted
+from segpilot.parallel import in_parallel
+from segpilot.preflight.findings import SEVERITIES, Culprit, Finding, after_accepting
 from segpilot.preflight.renumbering import likely_class_count
 from segpilot.preflight.rules import DATA_RULES, RECIPE_RULES, Rule
 from segpilot.preflight.scan import facts_of
 from segpilot.preflight.survey import Scanned, Survey
-from segpilot.progress import Progress, in_parallel, silent
+from segpilot.progress import Progress, silent
+from segpilot.text import counted
 
 UNKNOWN = "unknown"  # the modality of a folder that doesn't say
 

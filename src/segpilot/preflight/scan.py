@@ -8,16 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from segpilot.config import Config
-from segpilot.data.cases import Case
-from segpilot.data.digests import Store, key_of
-from segpilot.data.formats import open_volume
-from segpilot.data.grid import Resampling, by, foreground_box, oriented_spacing
-from segpilot.data.reading import LabelGridError, check_grid, label_settings, open_label
-from segpilot.data.volume import MAX_VOXELS, Volume
+from segpilot.datasets.cases import Case
+from segpilot.datasets.reading import LabelGridError, check_grid, label_settings, open_label
 from segpilot.errors import DataError
+from segpilot.formats.digests import Store, key_of
+from segpilot.formats.readers import open_volume
+from segpilot.formats.volume import MAX_VOXELS, Volume
 from segpilot.preflight.facts import LEVELS, VERSION, CaseFacts, Fault
 from segpilot.preflight.scan_image import ChannelScan
 from segpilot.preflight.scan_label import LabelScan, Sample
+from segpilot.volumes.grid import Resampling, foreground_box, format_shape, oriented_spacing
 
 
 def facts_of(case: Case, config: Config) -> CaseFacts:
@@ -85,7 +85,7 @@ def _note_conflict(facts: CaseFacts, volume: Volume) -> None:
 def _plan(image: Volume, config: Config, facts: CaseFacts) -> Resampling:
     resampling = Resampling.plan(image.grid, config.preprocess)
     if math.prod(resampling.target.shape) > MAX_VOXELS:
-        cause = f"preprocess.spacing would make {by(resampling.target.shape)} voxels of it"
+        cause = f"preprocess.spacing would make {format_shape(resampling.target.shape)} voxels of it"
         raise DataError("volume-too-large", image.path, cause)
     spacing = oriented_spacing(image.grid, config.preprocess.orientation)
     facts.spacing = spacing.tolist()

@@ -5,9 +5,9 @@ import math
 import numpy as np
 import xxhash
 
-from segpilot.data.grid import Grid, peaks
-from segpilot.data.reading import cure_non_finite
+from segpilot.datasets.reading import cure_non_finite
 from segpilot.preflight.facts import LEVELS, ChannelFacts, Fault
+from segpilot.volumes.grid import Grid, peaks
 
 
 class ChannelScan:

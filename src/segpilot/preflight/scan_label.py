@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from segpilot.config.schema import MAX_CLASSES
-from segpilot.data.grid import Grid, Resampling, oriented_axes
-from segpilot.data.labels import not_whole
-from segpilot.data.reading import Label
-from segpilot.data.volume import slab_depth
+from segpilot.datasets.reading import Label
 from segpilot.errors import DataError
+from segpilot.formats.volume import slab_depth
 from segpilot.preflight.facts import Fault, ValueFacts
+from segpilot.volumes.grid import Grid, Resampling, oriented_axes
+from segpilot.volumes.labels import not_whole
 
 SAMPLES = 600  # of each value, over all slabs
 

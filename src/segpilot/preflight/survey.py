@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from segpilot.config import Config
-from segpilot.data.cases import Case, Dataset
-from segpilot.data.labels import LabelMap
+from segpilot.datasets.cases import Case, Dataset
 from segpilot.preflight.facts import CaseFacts, ValueFacts
 from segpilot.preflight.findings import Culprit
 from segpilot.preflight.renumbering import noisy_peak
+from segpilot.volumes.labels import LabelMap
 
 
 class Scanned(NamedTuple):

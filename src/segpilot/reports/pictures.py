@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from matplotlib.image import imsave
 
-from segpilot.data.grid import Grid, oriented_axes
 from segpilot.reports.colours import colour
+from segpilot.volumes.grid import Grid, oriented_axes
 
 PIXELS = 260  # of a scan's longest side
 _PLANES = ((2, "axial", "ALPR"), (1, "coronal", "SLIR"), (0, "sagittal", "SPIA"))

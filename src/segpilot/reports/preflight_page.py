@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from segpilot.data.cases import Case
-from segpilot.data.reading import open_label, read_image
+from segpilot.datasets.cases import Case
+from segpilot.datasets.reading import open_label, read_image
 from segpilot.errors import DataError
+from segpilot.parallel import in_parallel
 from segpilot.preflight.findings import Culprit
 from segpilot.preflight.run import Report
 from segpilot.preflight.survey import Survey
-from segpilot.progress import Progress, in_parallel, silent
+from segpilot.progress import Progress, silent
 from segpilot.reports.pages import name_rows, plot, plot_colour, write_page
 from segpilot.reports.pictures import View, busiest_voxel, views
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from segpilot.config import Config
-from segpilot.data.reading import read_image
+from segpilot.datasets.reading import read_image
 from segpilot.errors import DataError
 from segpilot.evaluation.scoring import Pair, read_pair
 from segpilot.evaluation.summary import Summary

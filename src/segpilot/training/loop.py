@@ -13,8 +13,8 @@ from segpilot.training.ranks import Ranks
 from segpilot.training.signals import ADVICE, StopSignals
 from segpilot.training.state import State
 from segpilot.training.validation import validate
+from segpilot.transforms.batches import Batch, Batches, seed_for
 from segpilot.transforms.cache import CachedCase
-from segpilot.transforms.patches import Batch, Batches, seed_for
 
 
 def fit(

@@ -7,8 +7,9 @@ import time
 import torch
 from torch.utils.tensorboard import SummaryWriter
 
-from segpilot.errors import SegpilotError, listed
+from segpilot.errors import SegpilotError
 from segpilot.progress import Progress
+from segpilot.text import listed
 from segpilot.training.ranks import Ranks
 from segpilot.training.run_folder import RunFolder
 from segpilot.training.state import State

@@ -6,8 +6,9 @@ from typing import Any
 
 from segpilot.config import Config
 from segpilot.config.loading import make_config
-from segpilot.errors import ConfigError, listed
+from segpilot.errors import ConfigError
 from segpilot.modeling.checkpoints import Checkpoint
+from segpilot.text import listed
 
 _FIXED = (
     "num_classes",

@@ -6,18 +6,20 @@ from collections.abc import Sequence
 from contextlib import closing, nullcontext
 
 from segpilot.config import Config
-from segpilot.data.cases import Case
-from segpilot.errors import SegpilotError, listed
+from segpilot.datasets.cases import Case
+from segpilot.errors import SegpilotError
 from segpilot.evaluation.scoring import Pair, score
 from segpilot.evaluation.summary import Summary
 from segpilot.files import write_json
 from segpilot.inference.models import Model
 from segpilot.inference.predict import predict
 from segpilot.modeling.devices import Runtime
+from segpilot.parallel import in_parallel
 from segpilot.preflight.run import Report
 from segpilot.preflight.survey import Scanned
-from segpilot.progress import Progress, in_parallel
+from segpilot.progress import Progress
 from segpilot.reports.scores_page import write_scores_page
+from segpilot.text import listed
 from segpilot.training.loop import fit
 from segpilot.training.monitor import Monitor
 from segpilot.training.ranks import Ranks
@@ -25,8 +27,8 @@ from segpilot.training.run_folder import RunFolder
 from segpilot.training.signals import StopSignals
 from segpilot.training.state import State
 from segpilot.training.validation import validate
+from segpilot.transforms.batches import Batches, augmentation
 from segpilot.transforms.cache import CachedCase, cached
-from segpilot.transforms.patches import Batches, augmentation
 
 log = logging.getLogger(__name__)
 

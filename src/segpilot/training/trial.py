@@ -15,7 +15,7 @@ from segpilot.progress import silent
 from segpilot.training.loop import train_step
 from segpilot.training.run import cache_cases, cases_by_part
 from segpilot.training.state import State
-from segpilot.transforms.patches import Batch, Batches
+from segpilot.transforms.batches import Batch, Batches
 
 log = logging.getLogger(__name__)
 

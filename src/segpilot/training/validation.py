@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from segpilot.data.grid import Grid
 from segpilot.evaluation.metrics import dice
 from segpilot.evaluation.summary import mean
 from segpilot.inference.sliding_window import stitched_scores
@@ -15,6 +14,7 @@ from segpilot.reports.pictures import View, busiest_voxel, views
 from segpilot.training.ranks import Ranks
 from segpilot.training.state import State
 from segpilot.transforms.cache import CachedCase
+from segpilot.volumes.grid import Grid
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,13 @@ from filelock import FileLock
 
 from segpilot import components
 from segpilot.config import Config
-from segpilot.data.cases import Case
-from segpilot.data.digests import Store, key_of
-from segpilot.data.labels import IGNORED
-from segpilot.data.reading import label_settings
+from segpilot.datasets.cases import Case
+from segpilot.datasets.reading import label_settings
 from segpilot.errors import SegpilotError
 from segpilot.files import atomic, write_json
+from segpilot.formats.digests import Store, key_of
 from segpilot.transforms.preprocessing import preprocess
+from segpilot.volumes.labels import IGNORED
 
 VERSION = 1  # raise it with any change to what preprocessing computes
 POSITIONS = 5000  # kept of each class, as centres for patches

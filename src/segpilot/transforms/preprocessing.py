@@ -10,19 +10,19 @@ from monai.transforms import Compose, Randomizable, Transform
 from segpilot.config import Config
 from segpilot.config.resolver import resolve
 from segpilot.config.schema import Preprocess
-from segpilot.data.cases import Case
-from segpilot.data.grid import Resampling, foreground_box, peaks
-from segpilot.data.labels import IGNORED, LabelMap
-from segpilot.data.reading import open_label, read_image
+from segpilot.datasets.cases import Case
+from segpilot.datasets.reading import open_label, read_image
 from segpilot.errors import ConfigError
 from segpilot.transforms.check_labels import CheckLabelsd
 from segpilot.transforms.configured import build_transforms, run
 from segpilot.transforms.interpolation import interpolate
+from segpilot.volumes.grid import Resampling, foreground_box, peaks
+from segpilot.volumes.labels import IGNORED, LabelMap
 
 Data = dict[str, Any]
 
 
-class LoadCased(Transform):
+class ReadCase(Transform):
     """Read "case" through the preflight's reader. "scan" keeps the header, for the way back."""
 
     def __init__(self, config: Config) -> None:
@@ -101,7 +101,7 @@ def preprocessing_chain(config: Config, with_label: bool) -> Compose:
         raise ConfigError("preprocess.extra: its result is cached, so random transforms belong in augment.")
     return Compose(
         [
-            LoadCased(config),
+            ReadCase(config),
             *([MapLabelsd(LabelMap.of(config)), check] if with_label else []),
             Resampled(config.preprocess),
             Normalized(config.preprocess),

@@ -1,1 +1,0 @@
-"""Volumes in and out, label values, the resampling grid, data set layouts and splits."""

@@ -1,0 +1,1 @@
+"""Which files make which case: lists, patterns, folders and splits."""

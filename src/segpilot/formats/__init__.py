@@ -1,0 +1,1 @@
+"""One file a format, for reading and writing. readers.py has the table."""

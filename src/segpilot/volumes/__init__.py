@@ -1,0 +1,1 @@
+"""The grid that a volume lies on, and what a label value means."""
