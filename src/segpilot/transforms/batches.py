@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from contextlib import closing
 from functools import lru_cache
 from typing import Any
 
@@ -18,23 +18,48 @@ from segpilot.parallel import prefetch, usable_cores
 from segpilot.transforms.cache import CachedCase
 from segpilot.transforms.configured import build_transforms, run
 from segpilot.transforms.patches import RandPatchd
+from segpilot.transforms.transfer import Batch, copy_ahead
 from segpilot.volumes.labels import IGNORED, LabelMap, allowed
+
+MAX_LOADER_THREADS = 8
 
 
 def augmentation(config: Config) -> Compose:
-    spacing, train = config.preprocess.spacing or (1, 1, 1), config.train
-    crop = RandPatchd(resolve(config).crop["patch_size"], spacing, train.foreground_share, train.balance_classes)
+    """The dictionary transforms that make one patch of a cached case: the crop, and then the config's `augment`."""
+    crop = RandPatchd(
+        resolve(config).crop["patch_size"],
+        config.preprocess.spacing or (1, 1, 1),
+        config.train.foreground_share,
+        config.train.balance_classes,
+    )
     return Compose([crop, *build_transforms("augment", config.augment)])
 
 
-@dataclass
-class Batch:
-    image: torch.Tensor
-    label: torch.Tensor
-    cases: list[str]
+def check_augmentation(config: Config) -> None:
+    """Raise a ConfigError for a wrong name or argument in `augment` or `batch_augment`. It needs no data."""
+    augmentation(config)
 
 
 class Batches:
+    """The endless sequence of a run's batches, augmented and on the training device.
+
+    Threads cut the patches and apply `augment`. `batch_augment` follows on the device.
+
+    Args:
+        config: The run's config.
+        cases: The training cases. Each is visited once before any is visited again.
+        device: Where the network is.
+        rank: This process's number.
+        world_size: How many processes share the cases.
+        debug: Whether to check the labels even where that waits for a GPU.
+
+    Example:
+        batches = Batches(config, cases, torch.device("cuda"))
+        batches[7].image  # the same at every call
+        for batch in batches.starting_at(0):
+            ...
+    """
+
     def __init__(
         self,
         config: Config,
@@ -44,65 +69,130 @@ class Batches:
         world_size: int = 1,
         debug: bool = False,
     ) -> None:
-        self._config, self._cases, self._rank, self._world_size = config, cases, rank, world_size
+        self.config = config
+        self.cases = cases
+        self.device = device
+        self.rank = rank
+        self.world_size = world_size
+        self.debug = debug
+        # MPS lacks float64, which MONAI's transforms use, and parts of grid_sample. It shares the CPU's memory.
+        self._augment_device = torch.device("cpu") if device.type == "mps" else device
         self._lowest_label = IGNORED if LabelMap.of(config).ignores else 0
-        self._debug, self._per_thread = debug, threading.local()
-        self._device = device
-        self._pin = device.type == "cuda" and not config.train.cache_on_device
-        self._held = {
-            case.name: {key: torch.tensor(case.array(key), device=device) for key in ("image", "label")}
-            for case in (cases if config.train.cache_on_device else ())
-        }
+        self._per_thread = threading.local()
+        self._held_volumes: dict[str, dict[str, torch.Tensor]] = {}
+        if config.train.cache_on_device:
+            for case in cases:
+                self._held_volumes[case.name] = {
+                    "image": torch.tensor(case.array("image"), device=self._augment_device),
+                    "label": torch.tensor(case.array("label"), device=self._augment_device),
+                }
 
     def __getitem__(self, index: int) -> Batch:
-        if not hasattr(self._per_thread, "chain"):  # a random transform keeps its draw in itself
-            self._per_thread.chain = augmentation(self._config)
-        config, chain, size = self._config, self._per_thread.chain, self._config.train.batch_size
-        chain.set_random_state(seed_for(config.seed, index, self._rank))
-        first = (index * self._world_size + self._rank) * size
-        visits = (divmod(number, len(self._cases)) for number in range(first, first + size))
-        cases = [self._cases[_shuffled(config.seed, epoch, len(self._cases))[place]] for epoch, place in visits]
-        patches = [self._checked(run(chain, {"case": c, **self._held.get(c.name, {})}, c.name), c) for c in cases]
-        image, label = (torch.stack(column) for column in zip(*patches, strict=True))
-        if self._pin:
-            image, label = image.pin_memory(), label.pin_memory()
-        return Batch(image, label, [case.name for case in cases])
+        """The batch with this number, made on the calling thread."""
+        return self._finish(self.load(index).to(self._augment_device), index)
 
     def starting_at(self, index: int) -> Generator[Batch, None, None]:
-        threads = self._config.train.loader_threads or (1 if self._device.type == "cpu" else min(8, usable_cores()))
-        return prefetch(self._on_loader_thread, itertools.count(index), threads)
+        """The batches from this number on, loaded ahead of their use. Close the generator to end its threads."""
+        torch_threads = torch.get_num_threads()
+        loaded = prefetch(self._load_on_thread, itertools.count(index), self._loader_threads())
+        try:
+            with closing(loaded):
+                for number, batch in enumerate(copy_ahead(loaded, self._augment_device), start=index):
+                    yield self._finish(batch, number)
+        finally:
+            if torch_threads > 1:  # or every thread that starts from now on would inherit the loaders' count
+                torch.set_num_threads(torch_threads)
 
-    def _on_loader_thread(self, index: int) -> Batch:
+    def load(self, index: int) -> Batch:
+        """The loader's part of the work: the patches after `augment`, and before `batch_augment`."""
+        if not hasattr(self._per_thread, "chain"):  # a random transform keeps its draw in itself
+            self._per_thread.chain = augmentation(self.config)
+        chain = self._per_thread.chain
+        chain.set_random_state(seed_for(self.config.seed, index, self.rank))
+
+        cases = self._cases_of(index)
+        images = []
+        labels = []
+        for case in cases:
+            patch = run(chain, {"case": case, **self._held_volumes.get(case.name, {})}, case.name)
+            self._check_patch(patch)
+            images.append(_plain(patch["image"]).float())
+            labels.append(self._checked_label(_plain(patch["label"]), "augment", case.name))
+        return Batch(self._stack(images), self._stack(labels), [case.name for case in cases])
+
+    def _finish(self, batch: Batch, index: int) -> Batch:
+        return batch.to(self.device)
+
+    def _cases_of(self, index: int) -> list[CachedCase]:
+        size = self.config.train.batch_size
+        first_visit = (index * self.world_size + self.rank) * size
+        cases = []
+        for visit in range(first_visit, first_visit + size):
+            epoch, place = divmod(visit, len(self.cases))
+            order = _shuffled(self.config.seed, epoch, len(self.cases))
+            cases.append(self.cases[order[place]])
+        return cases
+
+    def _loader_threads(self) -> int:
+        if self.config.train.loader_threads:
+            return self.config.train.loader_threads
+        if self.device.type == "cpu":
+            return 1  # the network needs the cores
+        return min(MAX_LOADER_THREADS, usable_cores())
+
+    def _load_on_thread(self, index: int) -> Batch:
         if torch.get_num_threads() > 1:  # OpenMP would give each loader a team of its own, to fight the network's
             torch.set_num_threads(1)
-        if self._device.type == "cuda":  # or pinning would open a context on the first GPU
-            torch.cuda.set_device(self._device)
-        return self[index]
+        if self.device.type == "cuda" and self.device.index is not None:  # or pinning opens a context on the first GPU
+            torch.cuda.set_device(self.device)
+        return self.load(index)
 
-    def _checked(self, patch: Any, case: CachedCase) -> tuple[torch.Tensor, torch.Tensor]:
-        if not isinstance(patch, dict):
-            raise ConfigError("augment: a transform must return one dictionary. train.batch_size counts the patches.")
-        image, label = (torch.as_tensor(patch[key]).as_subclass(torch.Tensor) for key in ("image", "label"))
-        size, classes = self._config.patch_size, self._config.num_classes
-        if image.shape != (len(self._config.data.modality), *size) or label.shape != (1, *size):
+    def _stack(self, patches: list[torch.Tensor]) -> torch.Tensor:
+        if self.device.type == "cuda" and patches[0].is_cpu:
+            # Only from page-locked memory can a GPU copy while it computes.
+            pinned = torch.empty((len(patches), *patches[0].shape), dtype=patches[0].dtype, pin_memory=True)
+            return torch.stack(patches, out=pinned)
+        return torch.stack(patches)
+
+    def _check_patch(self, patch: Any) -> None:
+        if not isinstance(patch, dict) or "image" not in patch or "label" not in patch:
             raise ConfigError(
-                f"augment: it turned a patch of {list(size)} into an image of {list(image.shape)} and a label "
-                f"of {list(label.shape)}. 90-degree turns need two axes of one length."
+                "augment: a transform must return one dictionary, with the image and the label. "
+                "train.batch_size counts the patches."
             )
+        size = self.config.patch_size
+        image_shape = tuple(np.shape(patch["image"]))
+        label_shape = tuple(np.shape(patch["label"]))
+        if image_shape != (len(self.config.data.modality), *size) or label_shape != (1, *size):
+            raise ConfigError(
+                f"augment: it turned a patch of {list(size)} into an image of {list(image_shape)} and a label "
+                f"of {list(label_shape)}. Rotations by 90 degrees need two axes of one length."
+            )
+
+    def _checked_label(self, label: torch.Tensor, key: str, cases: str) -> torch.Tensor:
+        """The label as int16, unless the transforms under `key` have left a value in it that is no class."""
         label = label.contiguous()
         whole = label.to(torch.int16)
-        if label.device.type == "cpu" or self._debug:  # looking at a GPU's tensor stalls it
-            lowest, highest = whole.aminmax()
-            if lowest < self._lowest_label or highest >= classes or (whole is not label and not whole.equal(label)):
-                raise ConfigError(
-                    f"augment: the label of {case.name} came out with values other than {allowed(classes)}. "
-                    "Move labels with nearest-neighbour interpolation, and change only the image's intensity."
-                )
-        return image.float(), whole
+        if not label.is_cpu and not self.debug:  # looking at a GPU's tensor waits for the GPU
+            return whole
+        lowest, highest = whole.aminmax()
+        in_range = lowest >= self._lowest_label and highest < self.config.num_classes
+        if not in_range or (whole is not label and not whole.equal(label)):
+            raise ConfigError(
+                f"{key}: the label of {cases} came out with values other than {allowed(self.config.num_classes)}. "
+                "Move labels with nearest-neighbour interpolation, and change only the image's intensity."
+            )
+        return whole
 
 
 def seed_for(*numbers: int) -> int:
+    """One seed from several numbers, such as (seed, step, rank). Neighbouring numbers give unrelated seeds."""
     return int(np.random.SeedSequence(numbers).generate_state(1)[0])
+
+
+def _plain(array: Any) -> torch.Tensor:
+    """A tensor without MONAI's metadata, whose bookkeeping would slow every operation of the network."""
+    return torch.as_tensor(array).as_subclass(torch.Tensor)
 
 
 @lru_cache(maxsize=8)
