@@ -23,7 +23,7 @@ from builders import (
     write_dataset,
 )
 from segpilot.formats import digests
-from segpilot.preflight import scan
+from segpilot.preflight.scan import case as scan
 
 IMAGE, LABEL = "data/imagesTr/case1.nii.gz", "data/labelsTr/case1.nii.gz"
 TRUTH = sum(np.bincount(make_case(number)[1].ravel()) for number in range(4)).tolist()

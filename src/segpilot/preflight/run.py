@@ -17,8 +17,8 @@ from segpilot.errors import ConfigError, DataError
 from segpilot.parallel import in_parallel
 from segpilot.preflight.findings import SEVERITIES, Culprit, Finding, after_accepting
 from segpilot.preflight.renumbering import likely_class_count
-from segpilot.preflight.rules import DATA_RULES, RECIPE_RULES, Rule
-from segpilot.preflight.scan import facts_of
+from segpilot.preflight.rules import Rule, all_rules
+from segpilot.preflight.scan.case import facts_of
 from segpilot.preflight.survey import Scanned, Survey
 from segpilot.progress import Progress, silent
 from segpilot.text import counted
@@ -58,7 +58,7 @@ def check(config: Config, progress: Progress = silent) -> Report:
     if Path(config.cache_dir).resolve().is_relative_to(Path(config.data.root).resolve()):
         raise ConfigError(f"cache_dir: {config.cache_dir} lies under data.root. Set a cache_dir outside it.")
     try:
-        report = judge(take_survey(config, progress), [*DATA_RULES, *RECIPE_RULES])
+        report = judge(take_survey(config, progress), all_rules())
     except DataError as error:
         return _without_cases(config, error)
     if report.ok:
@@ -87,7 +87,7 @@ def check_folder(
         ignored = {config.labels.ignore}
         found = likely_class_count([{v: n for v, n in f.items() if v not in ignored} for f in survey.voxels_by_file])
         config = config.model_copy(update={"num_classes": min(max(2, named or found), MAX_CLASSES)})
-    return judge(replace(survey, config=config), DATA_RULES)
+    return judge(replace(survey, config=config), all_rules(["image", "data"]))
 
 
 def take_survey(config: Config, progress: Progress) -> Survey:

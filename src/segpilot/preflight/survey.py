@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from segpilot.config import Config
 from segpilot.datasets.cases import Case, Dataset
-from segpilot.preflight.facts import CaseFacts, ValueFacts
 from segpilot.preflight.findings import Culprit
 from segpilot.preflight.renumbering import noisy_peak
+from segpilot.preflight.scan.facts import CaseFacts, ValueFacts
 from segpilot.volumes.labels import LabelMap
 
 

@@ -14,9 +14,9 @@ from segpilot.errors import DataError
 from segpilot.formats.digests import Store, key_of
 from segpilot.formats.readers import open_volume
 from segpilot.formats.volume import MAX_VOXELS, Volume
-from segpilot.preflight.facts import LEVELS, VERSION, CaseFacts, Fault
-from segpilot.preflight.scan_image import ChannelScan
-from segpilot.preflight.scan_label import LabelScan, Sample
+from segpilot.preflight.scan.facts import LEVELS, VERSION, CaseFacts, Fault
+from segpilot.preflight.scan.image import ChannelScan
+from segpilot.preflight.scan.label import LabelScan, Sample
 from segpilot.volumes.grid import Resampling, foreground_box, format_shape, oriented_spacing
 
 

@@ -4,12 +4,14 @@ from collections import Counter
 
 import numpy as np
 
-from segpilot.preflight.facts import CaseFacts, ChannelFacts, share_between
 from segpilot.preflight.findings import Culprit, Cure, Finding, Findings
+from segpilot.preflight.rules import rule
+from segpilot.preflight.scan.facts import CaseFacts, ChannelFacts, share_between
 from segpilot.preflight.survey import Survey
 from segpilot.text import counted, listed
 
 
+@rule("image-channels", fatal=True, scope="image")
 def channel_count(survey: Survey) -> Findings:
     expected = len(survey.config.data.modality)
     wrong = [(case, len(facts.channels)) for case, facts in survey.imaged if len(facts.channels) != expected]
@@ -24,6 +26,7 @@ def channel_count(survey: Survey) -> Findings:
         yield Finding("image-channels", "error", summary, culprits, advice, cures * (cases == len(survey.imaged)))
 
 
+@rule("image-constant", scope="image")
 def constant_images(survey: Survey) -> Findings:
     culprits = [
         survey.culprit(case, channel.file, f"every voxel is {channel.lowest:g}")
@@ -55,6 +58,7 @@ def _not_hounsfield(survey: Survey, facts: CaseFacts) -> list[tuple[str, str]]:
     return [(c.file, why) for c, modality in declared if modality.upper() == "CT" and (why := _why_not_hounsfield(c))]
 
 
+@rule("not-hounsfield", scope="image")
 def hounsfield_units(survey: Survey) -> Findings:
     culprits = [
         survey.culprit(case, file, why) for case, facts in survey.imaged for file, why in _not_hounsfield(survey, facts)
@@ -66,6 +70,7 @@ def hounsfield_units(survey: Survey) -> Findings:
         yield Finding("not-hounsfield", "error", summary, culprits, advice)
 
 
+@rule("window-mismatch", scope="recipe")
 def window(survey: Survey) -> Findings:
     windows = [survey.config.preprocess.window_of(index) for index in range(len(survey.config.data.modality))]
     for index, limits in enumerate(windows):
@@ -97,6 +102,7 @@ def _flattened(survey: Survey, index: int, limits: tuple[float, float]) -> list[
     return missed if missed and np.average(inside, weights=voxels) < 0.05 else blanked
 
 
+@rule("image-channels")
 def channel_order(survey: Survey) -> Findings:
     declared, own = survey.config.data.modality, survey.dataset.modality or []
     ours, theirs = ([name.upper() for name in names] for names in (declared, own))

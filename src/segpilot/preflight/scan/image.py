@@ -6,7 +6,7 @@ import numpy as np
 import xxhash
 
 from segpilot.datasets.reading import cure_non_finite
-from segpilot.preflight.facts import LEVELS, ChannelFacts, Fault
+from segpilot.preflight.scan.facts import LEVELS, ChannelFacts, Fault
 from segpilot.volumes.grid import Grid, peaks
 
 

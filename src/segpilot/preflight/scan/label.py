@@ -9,7 +9,7 @@ from segpilot.config.schema import MAX_CLASSES
 from segpilot.datasets.reading import Label
 from segpilot.errors import DataError
 from segpilot.formats.volume import slab_depth
-from segpilot.preflight.facts import Fault, ValueFacts
+from segpilot.preflight.scan.facts import Fault, ValueFacts
 from segpilot.volumes.grid import Grid, Resampling, oriented_axes
 from segpilot.volumes.labels import not_whole
 

@@ -3,6 +3,7 @@
 from segpilot.datasets.completion import class_table
 from segpilot.preflight import renumbering
 from segpilot.preflight.findings import Cure, Finding, Findings
+from segpilot.preflight.rules import rule
 from segpilot.preflight.survey import Survey
 from segpilot.text import counted, listed
 from segpilot.volumes.labels import IGNORED, allowed
@@ -12,6 +13,7 @@ def value_cures(survey: Survey) -> list[Cure]:
     return renumbering.cures(survey.config, survey.voxels_by_file, list(survey.value_names))
 
 
+@rule("label-is-image", fatal=True)
 def scans_as_labels(survey: Survey) -> Findings:
     culprits = [
         survey.label_of(case, f"{len(facts.values):,} different values" if facts.values else "")
@@ -24,6 +26,7 @@ def scans_as_labels(survey: Survey) -> Findings:
         yield Finding("label-is-image", "error", summary, culprits, advice)
 
 
+@rule("label-out-of-range", fatal=True)
 def out_of_range(survey: Survey) -> Findings:
     values = [value for value, number in survey.class_of.items() if number is None]
     culprits = []
@@ -44,6 +47,7 @@ def out_of_range(survey: Survey) -> Findings:
         yield Finding("label-out-of-range", "error", summary, culprits, advice * (len(values) > 3), cures)
 
 
+@rule("class-absent")
 def absent_classes(survey: Survey) -> Findings:
     if not any(case.part == "training" for case, _ in survey.labelled):
         return
@@ -70,6 +74,7 @@ def absent_classes(survey: Survey) -> Findings:
     yield Finding("class-absent", "error", summary, [], advice, cures)
 
 
+@rule("class-table-mismatch")
 def class_names(survey: Survey) -> Findings:
     config, source, declared = survey.config, survey.dataset.datalist, survey.declared_names
     table = dict(enumerate(declared)) if declared else class_table(config, survey.value_names)
@@ -92,6 +97,7 @@ def class_names(survey: Survey) -> Findings:
     yield Finding("class-table-mismatch", "error", summary, culprits, advice, cures)
 
 
+@rule("class-not-validated")
 def unvalidated_classes(survey: Survey) -> Findings:
     if not any(case.part == "validation" for case, _ in survey.scanned):
         summary = "There is no validation case, and training needs at least one."
@@ -104,6 +110,7 @@ def unvalidated_classes(survey: Survey) -> Findings:
             yield Finding("class-not-validated", "warning", summary, [], advice)
 
 
+@rule("label-empty")
 def empty_labels(survey: Survey) -> Findings:
     culprits = [
         survey.label_of(case)
@@ -116,6 +123,7 @@ def empty_labels(survey: Survey) -> Findings:
         yield Finding("label-empty", "warning", summary, culprits, advice)
 
 
+@rule("class-dominant")
 def dominant_class(survey: Survey) -> Findings:
     if not survey.numbering_holds or 0 not in survey.class_of.values():  # then the numbering is at fault
         return

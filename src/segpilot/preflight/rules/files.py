@@ -8,8 +8,9 @@ from segpilot.config.codes import FATAL
 from segpilot.config.yaml_text import inline
 from segpilot.datasets.cases import Case
 from segpilot.formats.volume import MAX_SLICE_VOXELS, MAX_VOXELS
-from segpilot.preflight.facts import Fault
 from segpilot.preflight.findings import Cure, Finding, Findings
+from segpilot.preflight.rules import rule
+from segpilot.preflight.scan.facts import Fault
 from segpilot.preflight.survey import Survey
 from segpilot.text import counted
 
@@ -54,6 +55,7 @@ _CURES = {
 }
 
 
+@rule(*FATAL, fatal=True, scope="image")
 def file_faults(survey: Survey) -> Findings:
     grouped: dict[tuple[str, bool], list[tuple[Case, Fault]]] = defaultdict(list)
     for case, facts in survey.scanned:
@@ -91,6 +93,7 @@ def _cures(code: str, faults: list[tuple[Case, Fault]], config: Config) -> list[
     return cures
 
 
+@rule("file-unpaired", "qform-sform-conflict")
 def unpaired(survey: Survey) -> Findings:
     if files := survey.dataset.unpaired:
         yield Finding(
@@ -103,6 +106,7 @@ def unpaired(survey: Survey) -> Findings:
         )
 
 
+@rule("split-leak", "duplicate")
 def repeated_scans(survey: Survey) -> Findings:
     alike: dict[str, list[Case]] = defaultdict(list)
     for case, facts in survey.imaged:
@@ -131,6 +135,7 @@ def repeated_scans(survey: Survey) -> Findings:
         yield Finding("duplicate", "warning", "Some images hold the same values.", duplicates, advice)
 
 
+@rule("split-leak")
 def undeclared_patients(survey: Survey) -> Findings:
     pattern = r"(?i)^((?:patient|pat|subject|sub)[-_]?\d+)"
     found = [(case, match[1]) for case, _ in survey.scanned if (match := re.search(pattern, case.name))]

@@ -11,8 +11,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from segpilot.datasets.cases import Case
-from segpilot.preflight.facts import CaseFacts, ValueFacts, middle
 from segpilot.preflight.findings import Finding, Findings
+from segpilot.preflight.rules import rule
+from segpilot.preflight.scan.facts import CaseFacts, ValueFacts, middle
 from segpilot.preflight.survey import Survey
 from segpilot.text import counted
 from segpilot.volumes.grid import format_shape
@@ -29,6 +30,7 @@ def far_from_median(rows: Sequence[Sequence[float]], least: Sequence[float] | fl
     return np.where(np.abs(difference) > np.maximum(DEVIATIONS * deviation, least), difference, 0)
 
 
+@rule("size-outlier")
 def sizes(survey: Survey) -> Findings:
     sized = [(case, facts.field_of_view) for case, facts in survey.scanned if facts.field_of_view]
     if len(sized) < LEAST_CASES:
@@ -46,6 +48,7 @@ def sizes(survey: Survey) -> Findings:
         yield Finding("size-outlier", "warning", summary, culprits, advice)
 
 
+@rule("class-outlier")
 def classes(survey: Survey) -> Findings:
     if not survey.numbering_holds:
         return

@@ -1,0 +1,67 @@
+"""Facts and a config to findings.
+
+Every function in this folder that is marked with `@rule` is run. So a new check is one new file here, or
+one more function in a file that exists. docs/preflight.md has an example.
+"""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Literal
+
+from segpilot.preflight.findings import Findings
+from segpilot.preflight.survey import Survey
+
+Scope = Literal["image", "data", "recipe"]
+SCOPES: tuple[Scope, ...] = ("image", "data", "recipe")
+Check = Callable[[Survey], Findings]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A check, with the codes of the findings that it can give."""
+
+    check: Check
+    codes: tuple[str, ...]
+    fatal: bool
+    scope: Scope
+
+    def __call__(self, survey: Survey) -> Findings:
+        return self.check(survey)
+
+
+def rule(*codes: str, fatal: bool = False, scope: Scope = "data") -> Callable[[Check], Rule]:
+    """Make a function from a Survey to findings one of the preflight's checks.
+
+    Args:
+        codes: The codes of its findings. `preflight.accept` knows them from here.
+        fatal: Training would crash on what it finds, so `preflight.accept` refuses these codes.
+        scope: "data" rules run in every preflight. "recipe" rules judge a config, and are left out when a folder
+            is checked without one. "image" rules need no label, and check the scans of `predict` too.
+
+    Example:
+        @rule("few-cases")
+        def few_cases(survey: Survey) -> Findings:
+            if len(survey.scanned) < 20:
+                yield Finding("few-cases", "warning", "There are fewer than 20 cases.")
+    """
+
+    def declare(check: Check) -> Rule:
+        return Rule(check, codes, fatal, scope)
+
+    return declare
+
+
+def all_rules(scopes: Collection[Scope] = SCOPES) -> list[Rule]:
+    """The rules of these scopes, in the order of their files' names and then as they are written."""
+    rules = []
+    for file in pkgutil.iter_modules(__path__):
+        module = importlib.import_module(f"{__name__}.{file.name}")
+        for member in vars(module).values():
+            if isinstance(member, Rule) and member.scope in scopes and member not in rules:
+                rules.append(member)
+    return rules
+
+
+IMAGE_RULES = all_rules(["image"])
