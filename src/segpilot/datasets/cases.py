@@ -4,45 +4,138 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+from segpilot.errors import DataError
 
 MAX_CASES = 100_000
 Part = Literal["training", "validation", "test"]
 PART_WORDS: dict[str, Part] = {
-    **dict.fromkeys(("train", "training", "tr"), "training"),
-    **dict.fromkeys(("val", "valid", "validation", "va", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing", "ts"), "test"),
+    "train": "training",
+    "training": "training",
+    "tr": "training",
+    "val": "validation",
+    "valid": "validation",
+    "validation": "validation",
+    "va": "validation",
+    "dev": "validation",
+    "test": "test",
+    "testing": "test",
+    "ts": "test",
 }
 
 
 @dataclass(frozen=True)
 class Case:
+    """One scan, and its label if it has one.
+
+    Args:
+        name: Unique within the data set. Masks and scores go by it.
+        images: One file per channel, or one file with all channels.
+        label: A label map.
+        structures: Instead of a label map, one mask per structure, by the structure's name.
+        part: Where the data set itself puts the case, if it says. `splits.split` sets it for every case.
+        patient: Cases of one patient stay on one side of the split.
+        annotated: The classes that the label annotates, by name or number. None means all.
+        fold: The fold in which the data set itself validates the case, if it says.
+
+    Example:
+        Case("p7", (Path("images/p7.nii.gz"),), Path("labels/p7.nii.gz"))
+    """
+
     name: str
-    images: tuple[Path, ...]  # one file a channel, or one for all
+    images: tuple[Path, ...]
     label: Path | None = None
-    structures: dict[str, Path] = field(default_factory=dict)  # instead of a label: one mask each
-    part: Part | None = None  # where the data set itself puts it
+    structures: dict[str, Path] = field(default_factory=dict)
+    part: Part | None = None
     patient: str | None = None
+    annotated: tuple[str, ...] | None = None
+    fold: int | None = None
 
     @property
     def label_files(self) -> list[Path]:
-        return [self.label] if self.label else list(self.structures.values())
+        if self.label:
+            return [self.label]
+        return list(self.structures.values())
+
+    @property
+    def files(self) -> list[Path]:
+        return [*self.images, *self.label_files]
 
     def is_among(self, names: Iterable[str]) -> bool:
+        """Whether a config's list of cases has this one, or says 'all'."""
         return any(name.casefold() in ("all", self.name.casefold()) for name in names)
+
+
+@dataclass(frozen=True)
+class Fold:
+    """One fold of a saved cross-validation, by case name."""
+
+    training: list[str]
+    validation: list[str]
+
+
+@dataclass(frozen=True)
+class Unused:
+    """A volume that is neither trained nor validated on. The preflight reports those of one reason together.
+
+    Args:
+        path: The file, or the folder of a DICOM series.
+        reason: Whole sentences that are the same for all files of the kind, with the cure if there is one.
+        lost: It looks like a case that was meant to be used, so it gets a warning instead of a note.
+        detail: What is particular to this file.
+    """
+
+    path: Path
+    reason: str
+    lost: bool = False
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One way to read a data set, and the piece of config that chooses it."""
+
+    assumes: str  # completes "If ..."
+    fix: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Remark:
+    """What was assumed about a data set, and how to settle it. The preflight reports it as a finding."""
+
+    code: str
+    severity: Literal["error", "warning", "note"]
+    summary: str
+    files: list[Path] = field(default_factory=list)
+    advice: str = ""
+    readings: list[Reading] = field(default_factory=list)  # the likeliest first
+
+
+class LayoutError(DataError):
+    """A folder whose cases can't be told for certain. Each of `readings` would settle it."""
+
+    def __init__(self, code: str, file: object, cause: str, readings: Sequence[Reading] = ()) -> None:
+        super().__init__(code, file, cause)
+        self.readings = list(readings)
 
 
 @dataclass
 class Dataset:
+    """The cases that a layout found, and what the data set says about itself."""
+
     cases: list[Case]
     value_names: dict[int, str] = field(default_factory=dict)  # by source value
-    regions: dict[str, list[int]] = field(default_factory=dict)  # of source values
+    regions: dict[str, list[int]] = field(default_factory=dict)  # of source values; nnU-Net's, in its order
     ignore: int | None = None
     modality: list[str] | None = None
-    folds: list[dict[str, list[str]]] = field(default_factory=list)  # nnU-Net's splits_final.json
-    unpaired: list[Path] = field(default_factory=list)
-    datalist: Path | None = None
     channels: list[str] = field(default_factory=list)  # the words that mark each channel's file
+    folds: list[Fold] = field(default_factory=list)  # nnU-Net's splits_final.json
+    datalist: Path | None = None
+    unused: list[Unused] = field(default_factory=list)
+    remarks: list[Remark] = field(default_factory=list)
+    split_is_stored: bool = False  # the cases' parts are those of a run, and no setting changes them
+    unpaired: list[Path] = field(default_factory=list)
 
 
 def with_unique_names(cases: Sequence[Case]) -> list[Case]:
@@ -50,18 +143,32 @@ def with_unique_names(cases: Sequence[Case]) -> list[Case]:
     namesakes: dict[str, list[int]] = {}
     for index, case in enumerate(cases):
         namesakes.setdefault(case.name.casefold(), []).append(index)
+
     names = [case.name for case in cases]
     for indices in namesakes.values():
-        for folders in zip(*(reversed(cases[i].images[0].parent.parts) for i in indices), strict=False):
-            if len(set(folders)) > 1:
-                for index, folder in zip(indices, folders, strict=True):
-                    names[index] = f"{folder}_{names[index]}"
-                if len({names[index] for index in indices}) == len(indices):
-                    break
+        if len(indices) > 1:
+            longer_names = _names_with_folders([cases[index] for index in indices])
+            for index, name in zip(indices, longer_names, strict=True):
+                names[index] = name
+
+    renamed = []
     taken: Counter[str] = Counter()
-    for index in range(len(names)):
-        while taken[name := names[index].casefold()]:
-            taken[name] += 1
-            names[index] += f"_{taken[name]}"
-        taken[name] = 1
-    return [replace(case, name=name) for case, name in zip(cases, names, strict=True)]
+    for case, name in zip(cases, names, strict=True):
+        while taken[name.casefold()]:
+            taken[name.casefold()] += 1
+            name = f"{name}_{taken[name.casefold()]}"
+        taken[name.casefold()] = 1
+        renamed.append(replace(case, name=name))
+    return renamed
+
+
+def _names_with_folders(namesakes: list[Case]) -> list[str]:
+    names = [case.name for case in namesakes]
+    innermost_first = [reversed(case.images[0].parent.parts) for case in namesakes]
+    for folders in zip(*innermost_first, strict=False):
+        if len(set(folders)) == 1:
+            continue
+        names = [f"{folder}_{name}" for folder, name in zip(folders, names, strict=True)]
+        if len(set(names)) == len(names):
+            break
+    return names

@@ -108,6 +108,7 @@ def with_names(config: Config, dataset: Dataset, names: dict[int, str]) -> Confi
     regions = {
         region: sorted({number for value in values if (number := label_map.class_of(value) or 0) > 0})
         for region, values in dataset.regions.items()
+        if len(values) > 1
     }
     return config.model_copy(
         update={
@@ -127,3 +128,15 @@ def with_spacing(config: Config, cases: Sequence[Case]) -> Config:
                 spacings.append(oriented_spacing(open_image(case)[0].grid, config.preprocess.orientation))
     spacing = median_spacing(spacings) if spacings else None
     return config.model_copy(update={"preprocess": config.preprocess.model_copy(update={"spacing": spacing})})
+
+
+def regions_to_train_on(config: Config, dataset: Dataset) -> dict[str, list[int]]:
+    """The regions of an nnU-Net region data set as classes, those of one class included. Empty for other data sets."""
+    label_map = LabelMap.of(config)
+    regions = {}
+    for region, values in dataset.regions.items():
+        numbers = {label_map.class_of(value) for value in values}
+        classes = sorted(number for number in numbers if number is not None and number > 0)
+        if classes:
+            regions[region] = classes
+    return regions

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from segpilot.datasets.cases import MAX_CASES, PART_WORDS, Case, Dataset, Part
+from segpilot.datasets.cases import MAX_CASES, PART_WORDS, Case, Dataset, Fold, Part
 from segpilot.datasets.names import case_name, folded, joined, on_disk, words_of
 from segpilot.errors import DataError
 from segpilot.files import read_text
@@ -46,9 +46,9 @@ def read_datalist(path: Path, root: Path, modality: Sequence[str]) -> Dataset:
     return replace(dataset, datalist=path)
 
 
-def read_folds(path: Path) -> list[dict[str, list[str]]]:
+def read_folds(path: Path) -> list[Fold]:
     try:
-        return [{part: list(map(str, fold[part])) for part in ("train", "val")} for fold in _read_json(path)]
+        return [Fold(list(map(str, fold["train"])), list(map(str, fold["val"]))) for fold in _read_json(path)]
     except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
         cause = f'expected a list of {{"train": [cases], "val": [cases]}} ({error!r})'
         raise DataError("file-unreadable", path, cause) from error
@@ -135,8 +135,10 @@ def _read_label_table(table: Any, dataset: Dataset) -> None:
             dataset.ignore = int(entry)
         elif len(values) == 1:
             dataset.value_names[values[0]] = table.spelling[key]
-        else:
+        if key != "ignore" and values != [0]:
             dataset.regions[table.spelling[key]] = values
+    if all(len(values) == 1 for values in dataset.regions.values()):
+        dataset.regions = {}
     for region, values in sorted(dataset.regions.items(), key=lambda entry: len(entry[1])):
         for value in values:
             dataset.value_names.setdefault(value, f"{region} {value}")

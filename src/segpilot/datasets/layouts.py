@@ -1,6 +1,7 @@
 """Recognises how a data set is laid out, and lists its cases."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,8 +11,9 @@ from segpilot.datasets.datalists import is_datalist, read_datalist, read_folds
 from segpilot.datasets.folders import read_folders
 from segpilot.datasets.names import channel_names, folded, on_disk
 from segpilot.datasets.patterns import read_patterns
-from segpilot.errors import ConfigError, DataError
-from segpilot.formats.readers import READERS
+from segpilot.datasets.stored import StoredLayout
+from segpilot.errors import ConfigError, DataError, SegpilotError
+from segpilot.formats.readers import READERS, find_volumes
 from segpilot.text import did_you_mean, listed
 
 BTCV_NAMES = (
@@ -78,7 +80,7 @@ def _names_scans(table: Path) -> bool:
 LAYOUTS: list[Callable[[Path, Config], Dataset | None]] = [_patterns, _datalist, _btcv_archive, _folders]
 
 
-def read_dataset(config: Config) -> Dataset:
+def read_dataset(config: Config, stored: StoredLayout | None = None) -> Dataset:
     """The first layout that fits. Raises DataError if there is no labelled case to be found."""
     root = Path(config.data.root)
     if not root.is_dir() or not any(root.iterdir()):
@@ -103,6 +105,9 @@ def read_dataset(config: Config) -> Dataset:
             f"found no image with a label.{seen} Put them into images/ and labels/ under the same names, or "
             "describe the layout with data.images and data.labels, such as '{case}/ct.nii.gz'.",
         )
+    if stored:
+        dataset.cases = stored.cases_among(dataset.cases)
+        dataset.split_is_stored = True
     spellings = {channel_names(case.images) for case in dataset.cases if len(case.images) > 1}
     if not dataset.channels and len(spellings) == 1:
         dataset.channels = list(*spellings)
@@ -112,3 +117,16 @@ def read_dataset(config: Config) -> Dataset:
         if not dataset.folds and (folder / "splits_final.json").is_file():
             dataset.folds = read_folds(folder / "splits_final.json")
     return dataset
+
+
+def dataset_files(config: Config) -> list[Path]:
+    """Every file of the data set, used or not, so that no output replaces one. Never raises."""
+    root = Path(config.data.root)
+    files = [on_disk(root, config.data.datalist or "dataset.json"), root / "splits_final.json"]
+    with suppress(OSError):
+        files += [file for file in root.iterdir() if is_datalist(file, config.data.modality)]
+        files += find_volumes(root)
+    with suppress(SegpilotError, OSError):
+        for case in read_dataset(config).cases:
+            files += case.files
+    return [file for file in dict.fromkeys(files) if file.exists()]

@@ -1,56 +1,108 @@
 """Which cases train and which validate."""
 
-import re
 from dataclasses import replace
 
 import numpy as np
 
 from segpilot.config.schema import Data
-from segpilot.datasets.cases import Case, Dataset
+from segpilot.datasets.cases import Case, Dataset, Fold
 from segpilot.datasets.names import folded
+from segpilot.datasets.patients import patient_of
 from segpilot.errors import ConfigError
+from segpilot.text import counted, listed
+
+NNUNET_SEED = 12345  # gives nnU-Net's folds, so that figures compare
 
 
 def split(dataset: Dataset, data: Data) -> list[Case]:
-    """The labelled cases, each with its `part` and `patient` set."""
-    cases = [replace(case, patient=_patient(case, data)) for case in dataset.cases if case.part != "test"]
+    """The labelled cases without the test set, each with its `part` and its `patient` set.
+
+    Args:
+        dataset: What `layouts.read_dataset` found.
+        data: The config's section. Without `fold`, the data set's own split is used, else fold 0.
+
+    Example:
+        cases = split(read_dataset(config), config.data)
+        validation = [case for case in cases if case.part == "validation"]
+    """
+    cases = [replace(case, patient=patient_of(case, data)) for case in dataset.cases if case.part != "test"]
+    if dataset.split_is_stored:
+        return cases
+    if data.fold == "all":
+        return _validating_on(set(), cases)
     if data.fold is None and any(case.part == "validation" for case in cases):
-        if all(case.part == "validation" for case in cases):
-            raise ConfigError(f"data.root: {data.root} has only validation cases. Set data.fold to split them.")
-        return [replace(case, part=case.part or "training") for case in cases]
+        return _own_split(cases, data)
+
     fold = data.fold or 0
     if dataset.folds:
-        return _from_saved_fold(cases, dataset.folds, fold, data)
-    groups = sorted({case.patient or case.name for case in cases})
-    if fold >= len(groups):
-        raise ConfigError(f"data.fold: {len(groups)} patients are too few for a fold {fold}.")
-    order = np.arange(len(groups))
-    np.random.RandomState(12345).shuffle(order)  # nnU-Net's folds, so that figures compare
-    held_out = {groups[index] for index in np.array_split(order, data.folds)[fold] if len(groups) > 1}
-    return [replace(c, part="validation" if (c.patient or c.name) in held_out else "training") for c in cases]
+        return _saved_fold(cases, dataset.folds, fold, data)
+    if any(case.fold is not None for case in cases):
+        return _listed_fold(cases, fold)
+    return _drawn_fold(cases, fold, data.folds)
 
 
-def _patient(case: Case, data: Data) -> str | None:
-    if data.group is None:
-        return case.patient and folded(case.patient)
-    found = re.search(data.group, case.name)
-    if not found:
-        raise ConfigError(
-            f"data.group: {data.group} finds no patient in the case name {case.name}. It is a regular "
-            "expression, such as '^(patient\\d+)_'."
-        )
-    return folded(found[1 if found.lastindex else 0] or case.name)
+def fold_count(dataset: Dataset, data: Data) -> int:
+    """How many folds a cross-validation of this data set has."""
+    if dataset.folds:
+        return len(dataset.folds)
+    numbers = {case.fold for case in dataset.cases if case.fold is not None}
+    return len(numbers) or data.folds
 
 
-def _from_saved_fold(cases: list[Case], folds: list[dict[str, list[str]]], fold: int, data: Data) -> list[Case]:
+def has_own_split(dataset: Dataset) -> bool:
+    """Whether the data set itself says which cases validate."""
+    if dataset.folds:
+        return True
+    return any(case.part == "validation" or case.fold is not None for case in dataset.cases)
+
+
+def _validating_on(names: set[str], cases: list[Case]) -> list[Case]:
+    return [replace(case, part="validation" if case.name in names else "training") for case in cases]
+
+
+def _own_split(cases: list[Case], data: Data) -> list[Case]:
+    names = {case.name for case in cases if case.part == "validation"}
+    if len(names) == len(cases):
+        raise ConfigError(f"data.root: {data.root} has only validation cases. Set data.fold to split them.")
+    return _validating_on(names, cases)
+
+
+def _drawn_fold(cases: list[Case], fold: int, folds: int) -> list[Case]:
+    patients = sorted({case.patient or case.name for case in cases})
+    if fold >= len(patients):
+        raise ConfigError(f"data.fold: there is no fold {fold} with only {counted(len(patients), 'patient')}.")
+    if len(patients) == 1:
+        return _validating_on(set(), cases)
+    order = np.arange(len(patients))
+    np.random.RandomState(NNUNET_SEED).shuffle(order)
+    held_out = {patients[index] for index in np.array_split(order, folds)[fold]}
+    return _validating_on({case.name for case in cases if (case.patient or case.name) in held_out}, cases)
+
+
+def _listed_fold(cases: list[Case], fold: int) -> list[Case]:
+    """A list's folds may be numbered from 0 or from 1. data.fold always counts from 0."""
+    numbers = sorted({case.fold for case in cases if case.fold is not None})
+    if fold >= len(numbers):
+        raise ConfigError(f"data.fold: the data set lists {counted(len(numbers), 'fold')}, so there is no fold {fold}.")
+    return _validating_on({case.name for case in cases if case.fold == numbers[fold]}, cases)
+
+
+def _saved_fold(cases: list[Case], folds: list[Fold], fold: int, data: Data) -> list[Case]:
     if fold >= len(folds):
         raise ConfigError(f"data.fold: splits_final.json has the folds 0 to {len(folds) - 1}, not {fold}.")
-    training, validation = ({folded(name) for name in folds[fold][part]} for part in ("train", "val"))
+    training = {folded(name) for name in folds[fold].training}
+    validation = {folded(name) for name in folds[fold].validation}
     names = {folded(case.name) for case in cases}
-    if unknown := (training | validation) - names - {folded(name) for name in data.exclude}:
-        raise ConfigError(f"splits_final.json lists {min(unknown)}, which is not among the cases in {data.root}.")
-    if unlisted := names - training - validation:
-        raise ConfigError(f"splits_final.json lacks {min(unlisted)}. Add it there, or to data.exclude.")
-    return [replace(case, part="training") for case in cases if folded(case.name) in training] + [
-        replace(case, part="validation") for case in cases if folded(case.name) in validation
-    ]
+    excluded = {folded(name) for name in data.exclude}
+
+    unknown = sorted((training | validation) - names - excluded)
+    if unknown:
+        raise ConfigError(f"splits_final.json lists {listed(unknown, 3)}, but {data.root} has no such case.")
+    unlisted = sorted(names - training - validation)
+    if unlisted:
+        raise ConfigError(f"splits_final.json lacks {listed(unlisted, 3)}. Add each there, or to data.exclude.")
+
+    # A case that is listed on both sides comes twice, and the preflight reports the leak.
+    chosen = [replace(case, part="training") for case in cases if folded(case.name) in training]
+    chosen += [replace(case, part="validation") for case in cases if folded(case.name) in validation]
+    return chosen
