@@ -9,7 +9,7 @@ import numpy as np
 import yaml
 
 from segpilot.config import load_config
-from segpilot.config.loading import merge
+from segpilot.config.merging import merge
 from segpilot.preflight import check
 
 REPOSITORY = Path(__file__).parents[1]

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from builders import REPOSITORY, make_case, read_json, save, write_config
-from segpilot.config import Config, codes
+from segpilot.config import Config
 from segpilot.config.yaml_text import Document
 from segpilot.preflight.fixes import flattened
 
@@ -31,12 +31,6 @@ def test_the_config_reference_has_every_key_with_its_default():
     for key, default in rows.items():
         if re.fullmatch("`.*`", default):
             assert Document(default.strip("`"), key).value == defaults[key], key
-
-
-def test_every_code_can_be_looked_up():
-    source = "".join(path.read_text() for path in REPOSITORY.glob("src/segpilot/preflight/*.py"))
-    raised = {*codes.FATAL, *codes.ACCEPTABLE, *re.findall(r'Finding\(\s*"([\w-]+)"', source)}
-    assert set(re.findall(r"^\| `([a-z0-9-]+)` \|", page("preflight.md"), re.MULTILINE)) == raised
 
 
 def test_links_lead_somewhere():

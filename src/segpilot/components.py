@@ -3,54 +3,131 @@
 import inspect
 import os
 import pkgutil
+import re
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+from segpilot.blame import explaining
 from segpilot.errors import ConfigError
 from segpilot.text import did_you_mean
 
+_REJECTED_KEYWORD = re.compile(r"got (multiple values for|an unexpected) (?:keyword )?argument '(\w+)'")
 
-def find(key: str, name: str, *libraries: ModuleType) -> Any:
-    """The class that `name` stands for: an import path, or a name in one of `libraries`."""
-    if is_import_path(name):
-        if os.getcwd() not in sys.path:
-            sys.path.append(os.getcwd())
-        try:
-            return pkgutil.resolve_name(name)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise ConfigError(
-                f"{key}: can't import {name}: {error}. Write module.Class, with the module installed or "
-                "in the working directory."
-            ) from error
-    classes = {
-        attribute: value
-        for library in reversed(libraries)
-        for attribute, value in vars(library).items()
-        if inspect.isclass(value)
-    }
-    for attribute in (name, *classes):
-        if attribute in classes and attribute.lower() == name.lower():
-            return classes[attribute]
-    raise ConfigError(f"{key}: {libraries[0].__name__} has no {name}.{did_you_mean(name, classes)}")
+
+@dataclass(frozen=True)
+class Built:
+    """An object, and what became of the derived values that were offered to it."""
+
+    instance: Any
+    received: dict[str, Any]
+    set_by_itself: list[str]
 
 
 def is_import_path(name: str) -> bool:
     return "." in name or ":" in name
 
 
+def find(key: str, name: str, *libraries: ModuleType) -> Any:
+    """The class or function that `name` stands for: an import path, or a class in one of `libraries`."""
+    if is_import_path(name):
+        return _import(key, name)
+    if not libraries:
+        raise ConfigError(
+            f"{key}: {name} is no import path. Write module.{name}, for module.py in the working directory."
+        )
+
+    classes: dict[str, type] = {}
+    for library in reversed(libraries):  # so that the first library wins
+        classes |= {name: value for name, value in vars(library).items() if inspect.isclass(value)}
+    if name in classes:
+        return classes[name]
+    for spelling, found in classes.items():
+        if spelling.lower() == name.lower():
+            return found
+    raise ConfigError(f"{key}: {libraries[0].__name__} has no {name}.{did_you_mean(name, classes)}")
+
+
+def _import(key: str, name: str) -> Any:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        with explaining(key, passing=(ImportError, AttributeError, ValueError)):
+            found = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(
+            f"{key}: can't import {name}: {error}. Write module.Class, with the module installed or "
+            "in the working directory."
+        ) from error
+    if not callable(found):
+        raise ConfigError(f"{key}: {name} is neither a class nor a function. Write module.Class.")
+    return found
+
+
 def parameters(factory: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(factory).parameters
+    """The named parameters of `factory`, and those that its **kwargs lead to in its base classes."""
+    named: dict[str, inspect.Parameter] = {}
+    for signature in _signatures(factory):
+        for name, parameter in signature.parameters.items():
+            if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY) and name != "self":
+                named.setdefault(name, parameter)
+    return named
+
+
+def passed_on(factory: Callable[..., Any]) -> set[str]:
+    """The parameters that only a base class names, and that reach it through **kwargs."""
+    return set(parameters(factory)) - set(inspect.signature(factory).parameters)
+
+
+def _takes_any_keyword(factory: Callable[..., Any]) -> bool:
+    """Whether `factory` has **kwargs that no base class accounts for, as a wrapper has."""
+    return all(_has_kwargs(signature) for signature in _signatures(factory))
+
+
+def _signatures(factory: Callable[..., Any]) -> list[inspect.Signature]:
+    """The factory's own signature, and then those of its base classes, for as long as each has **kwargs."""
+    signatures = [inspect.signature(factory)]
+    for base in getattr(factory, "__mro__", ())[1:]:
+        if not _has_kwargs(signatures[-1]):
+            break
+        if "__init__" in vars(base):
+            signatures.append(inspect.signature(base.__init__))
+    return signatures
+
+
+def _has_kwargs(signature: inspect.Signature) -> bool:
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
 
 
 def build(key: str, factory: Callable[..., Any], arguments: dict[str, Any], offered: dict[str, Any]) -> Any:
-    """Call `factory` with the user's `arguments`, and with those of `offered` that it takes."""
-    known = parameters(factory)
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
-        for name in sorted(arguments.keys() - known.keys()):
-            raise ConfigError(f"{key}.{name}: {factory.__name__} takes no {name}.{did_you_mean(name, known)}")
-    try:
-        return factory(**{name: value for name, value in offered.items() if name in known} | arguments)
-    except (TypeError, ValueError, AssertionError, KeyError, IndexError, NotImplementedError) as error:
-        raise ConfigError(f"{key}: {factory.__name__} refuses its arguments: {error}") from error
+    """Call `factory` with the user's `arguments`, and with those of the `offered` values that it takes."""
+    return construct(key, factory, arguments, offered).instance
+
+
+def construct(key: str, factory: Callable[..., Any], arguments: dict[str, Any], offered: dict[str, Any]) -> Built:
+    """Like `build`, but also tells which of the offered values arrived."""
+    title = getattr(factory, "__name__", str(factory))
+    with explaining(key, f"{title} can't be built"):
+        known = parameters(factory)
+    unknown = sorted(str(name) for name in arguments if name not in known)
+    if unknown and not _has_kwargs(inspect.signature(factory)):
+        raise ConfigError(f"{key}.{unknown[0]}: {title} takes no {unknown[0]}.{did_you_mean(unknown[0], known)}")
+
+    received = dict(offered)
+    if not _takes_any_keyword(factory):
+        received = {name: value for name, value in offered.items() if name in known}
+    set_by_itself = []
+    with explaining(key, f"{title} refuses its arguments"):
+        while True:
+            try:
+                return Built(factory(**received | arguments), received, set_by_itself)
+            except TypeError as error:
+                # Only a call shows whether a class sets a value itself, or where it passes its **kwargs.
+                rejected = _REJECTED_KEYWORD.search(str(error))
+                if rejected is None or rejected[2] not in received or rejected[2] in arguments:
+                    raise
+                del received[rejected[2]]
+                if rejected[1].startswith("multiple"):
+                    set_by_itself.append(rejected[2])

@@ -13,8 +13,8 @@ class ConfigError(SegpilotError):
     exit_status = 2
 
 
-class Interrupted(BaseException):
-    """Training stopped on a signal and can be resumed. Like KeyboardInterrupt, it passes `except Exception`."""
+class Interrupted(KeyboardInterrupt):
+    """Training stopped on a signal, and can be resumed."""
 
     exit_status = 75
 
@@ -24,7 +24,9 @@ class DataError(SegpilotError, ValueError):
 
     def __init__(self, code: str, file: object, cause: str) -> None:
         super().__init__(code, file, cause)
-        self.code, self.file, self.cause = code, str(file), cause
+        self.code = code
+        self.file = str(file)
+        self.cause = cause
 
     def __str__(self) -> str:
         return f"{self.file}: {self.cause}"

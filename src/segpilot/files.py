@@ -1,6 +1,5 @@
 """Text in, however it was saved, and files out, whole or not at all."""
 
-import codecs
 import json
 import os
 import uuid
@@ -9,6 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
+
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # the last is what Excel and old Notepad write
+
 
 def read_text(path: Path, limit: int) -> str:
     """Raises ValueError for a file of more than `limit` bytes, or one that isn't text."""
@@ -16,14 +19,12 @@ def read_text(path: Path, limit: int) -> str:
         raw = file.read(limit + 1)
     if len(raw) > limit:
         raise ValueError(f"it is larger than the limit of {limit:,} bytes")
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16")
-    if b"\0" in raw:
+    # Every reading that decodes is kept, however odd it looks: a name such as "Müller→°" is no sign of damage.
+    readings = charset_normalizer.from_bytes(raw, cp_isolation=ENCODINGS, threshold=10, preemptive_behaviour=False)
+    reading = min(readings, key=lambda match: ENCODINGS.index(match.encoding), default=None)
+    if reading is None or "\0" in str(reading):
         raise ValueError("it is not text; save it as UTF-8")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252")  # what Excel and old Notepad write
+    return str(reading)
 
 
 @contextmanager

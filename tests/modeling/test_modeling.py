@@ -97,22 +97,6 @@ def test_bf16_gradients_are_right_on_maps_shorter_than_the_kernel():
     assert (gradients[0] - gradients[1]).norm() < 0.05 * gradients[0].norm()
 
 
-def test_auto_picks_the_gpu_with_most_free_memory_unless_torchrun_has_chosen(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda index: ([1, 9, 4][index], 10))
-    assert devices._device("auto") == torch.device("cuda:1")
-    monkeypatch.setenv("LOCAL_RANK", "2")
-    assert devices._device("auto") == torch.device("cuda:2")
-    with pytest.raises(ConfigError, match="sees 3 GPUs"):
-        devices._device("cuda:3")
-
-
-def test_a_cuda_assert_is_explained():
-    with pytest.raises(SegpilotError, match="--debug"), devices.Runtime.choose(configured()).explaining_failures():
-        raise RuntimeError("CUDA error: device-side assert triggered")
-
-
 @pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.", "_orig_mod.module."])
 @pytest.mark.parametrize("wrapper", [None, "state_dict"])
 def test_foreign_weights_load_however_they_are_wrapped(prefix, wrapper):

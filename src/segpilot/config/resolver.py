@@ -1,21 +1,19 @@
 """The one place that sends num_classes, patch_size and the channel count to all that needs them."""
 
 import fnmatch
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from segpilot.components import is_import_path
 from segpilot.config.networks import NETWORKS, Network, Triple, dynunet_shape
-from segpilot.config.schema import DEFAULT_STEPS, VALUE_RANGE, Config
-from segpilot.config.yaml_text import Key
+from segpilot.config.schema import DEFAULT_STEPS, Component, Config
+from segpilot.config.values import VALUE_RANGE
 from segpilot.errors import ConfigError
 from segpilot.text import did_you_mean, listed
 
-Problems = Iterator[tuple[Key, str]]
+# Each derived argument, and the key that it comes from.
 SOURCE_OF = {
     "out_channels": "num_classes",
     "to_onehot": "num_classes",
@@ -41,175 +39,146 @@ class Resolved:
 
 
 def resolve(config: Config) -> Resolved:
-    classes, patch = config.num_classes, config.patch_size
-    network = {"spatial_dims": 3, "in_channels": len(config.data.modality), "out_channels": classes}
-    derived: dict[str, Any] = dict(network)
-    known = known_network(config)
-    if known is None or known.takes_patch:
-        derived["img_size"] = patch
-    if known is None:  # somebody's own class takes those that it names
-        derived |= {"num_classes": classes, "n_classes": classes}
-    if known is NETWORKS["dynunet"] and (config.preprocess.spacing or "strides" in config.model.arguments):
-        derived |= dynunet_shape(patch, config.preprocess.spacing or (1, 1, 1), config.model.arguments)
+    num_classes = config.num_classes
     return Resolved(
-        network=derived,
-        loss={"num_classes": classes},
-        post_prediction={"argmax": True, "to_onehot": classes},
-        post_label={"to_onehot": classes},
-        check_labels={"num_classes": classes},
-        crop={"patch_size": patch},
-        sliding_window={"roi_size": patch},
+        network=_network_arguments(config),
+        loss={"num_classes": num_classes},
+        post_prediction={"argmax": True, "to_onehot": num_classes},
+        post_label={"to_onehot": num_classes},
+        check_labels={"num_classes": num_classes},
+        crop={"patch_size": config.patch_size},
+        sliding_window={"roi_size": config.patch_size},
     )
 
 
+def _network_arguments(config: Config) -> dict[str, Any]:
+    out_channels = output_channels(config)
+    arguments: dict[str, Any] = {
+        "spatial_dims": 3,
+        "in_channels": len(config.data.modality),
+        "out_channels": out_channels,
+    }
+    known = known_network(config)
+    if known is None:  # any other class gets those of these that it takes
+        return arguments | {"img_size": config.patch_size, "num_classes": out_channels, "n_classes": out_channels}
+    if known.takes_patch:
+        arguments["img_size"] = config.patch_size
+    spacing = config.preprocess.spacing  # None until the preflight has measured it
+    if known is NETWORKS["dynunet"] and (spacing or "strides" in config.model.arguments):
+        arguments |= dynunet_shape(config.patch_size, spacing or (1, 1, 1), config.model.arguments)
+    return arguments
+
+
+def output_channels(config: Config) -> int:
+    if config.train_on == "regions":
+        return len(config.regions)
+    return config.num_classes
+
+
+def region_memberships(config: Config) -> list[list[bool]]:
+    """For each class, whether each region holds it. Refused unless that tells all classes apart."""
+    if not config.regions:
+        raise ConfigError("train_on: regions needs `regions`, as in regions: {whole: [1, 2], core: [2]}.")
+    regions = [class_ids(config, f"regions.{name}", members) for name, members in config.regions.items()]
+    memberships: list[list[bool]] = []
+    for number, name in enumerate(config.names):
+        row = [number in region for region in regions]
+        if row in memberships:
+            twin = config.names[memberships.index(row)]
+            raise ConfigError(
+                f"regions: {twin} and {name} belong to the same regions, so with train_on: regions the network "
+                f"can't tell them apart. Add a region that holds only {name}, or merge the two with labels.map."
+            )
+        memberships.append(row)
+    return memberships
+
+
 def known_network(config: Config) -> Network | None:
-    return NETWORKS.get(config.model.name.lower().replace("_", "").replace("-", ""))
+    """The built-in network that the config names. None for any other class."""
+    name = config.model.name.lower().replace("_", "").replace("-", "")
+    return NETWORKS.get(name)
 
 
 def planned_steps(config: Config) -> float:
-    return config.train.steps or (math.inf if config.train.max_minutes else DEFAULT_STEPS)
+    """Infinite for a run that only `train.max_minutes` ends."""
+    if config.train.steps:
+        return config.train.steps
+    if config.train.max_minutes:
+        return math.inf
+    return DEFAULT_STEPS
 
 
 def run_folder(config: Config) -> Path:
-    root, fold = Path(config.run_dir), f"fold_{config.data.fold}"
-    return root if config.data.fold is None else root / fold
+    if config.data.fold is None:
+        return Path(config.run_dir)
+    return Path(config.run_dir, f"fold_{config.data.fold}")
 
 
 def class_ids(config: Config, key: str, classes: Sequence[int | str]) -> list[int]:
     """The numbers of classes that `key` gives by name or number."""
-    numbers: dict[str, int] = {str(number): number for number in range(config.num_classes)}
-    numbers |= {name.casefold(): number for number, name in enumerate(config.names)}
+    known = {str(number): number for number in range(config.num_classes)}
+    for number, name in enumerate(config.names):
+        known[name.casefold()] = number
+
+    numbers = []
     for entry in classes:
-        if str(entry).casefold() not in numbers:
+        if str(entry).casefold() not in known:
             raise ConfigError(
                 f"{key}: there is no class {entry}; they are 0 to {config.num_classes - 1}: "
                 f"{listed(config.names)}.{did_you_mean(entry, config.names)}"
             )
-    return [entry if isinstance(entry, int) else numbers[entry.casefold()] for entry in classes]
+        numbers.append(entry if isinstance(entry, int) else known[str(entry).casefold()])
+    return numbers
 
 
 def annotated_classes(config: Config, case: str) -> list[int]:
     """The classes that a case's label annotates, with the background. Without `labels.annotated`, that is all."""
-    matching = [
-        class_ids(config, f"labels.annotated.{pattern}", classes)
-        for pattern, classes in config.labels.annotated.items()
-        if fnmatch.fnmatchcase(case.casefold(), pattern.casefold())
-    ]
-    if not matching:
-        return list(range(config.num_classes))
-    return sorted({0}.union(*matching))
+    annotated: set[int] = set()
+    for pattern, classes in config.labels.annotated.items():
+        if fnmatch.fnmatchcase(case.casefold(), pattern.casefold()):
+            annotated.update([0], class_ids(config, f"labels.annotated.{pattern}", classes))
+    return sorted(annotated or range(config.num_classes))
 
 
 def mirrored_axes(config: Config) -> list[int]:
     """The axes that training flips, each by itself."""
     axes: set[int] = set()
     for transform in (*config.augment, *config.batch_augment):
-        name, arguments = transform.name.rpartition(".")[2].lower(), transform.arguments
-        axis = arguments.get("spatial_axis")
-        axis = axis[0] if isinstance(axis, list) and len(axis) == 1 else axis
-        if arguments.get("prob") != 0 and name.startswith("randaxisflip"):
-            axes |= {0, 1, 2}
-        elif arguments.get("prob") != 0 and name.startswith("randflip") and isinstance(axis, int):
-            axes.add(axis % 3)
+        axes.update(_flipped_axes(transform))
     return sorted(axes)
+
+
+def _flipped_axes(transform: Component) -> list[int]:
+    name = transform.name.rpartition(".")[2].lower()
+    if transform.arguments.get("prob") == 0:
+        return []
+    if name.startswith("randaxisflip"):
+        return [0, 1, 2]
+    axis = transform.arguments.get("spatial_axis")
+    if isinstance(axis, list) and len(axis) == 1:
+        axis = axis[0]
+    if name.startswith("randflip") and isinstance(axis, int):
+        return [axis % 3]
+    return []
 
 
 def nearest_patch(config: Config, wanted: Sequence[float]) -> Triple:
     """The patch closest to `wanted` that the config's network can take."""
-    known = known_network(config)
     x, y, z = (max(1, round(size)) for size in wanted)
+    known = known_network(config)
     if known is None:
         return x, y, z
-    arguments = resolve(config.model_copy(update={"patch_size": (x, y, z)})).network | config.model.arguments
-    sizes = [max(1, round(n / d)) * d for n, d in zip((x, y, z), known.divisor(arguments), strict=True)]
+
+    with_patch = config.model_copy(update={"patch_size": (x, y, z)})
+    divisors = known.divisor(resolve(with_patch).network | config.model.arguments)
+    sizes = []
+    for size, divisor in zip((x, y, z), divisors, strict=True):
+        sizes.append(max(1, round(size / divisor)) * divisor)
     longest = sizes.index(max(sizes))
     sizes[longest] = max(sizes[longest], known.least_patch)
-    return (x, y, z) if sizes == [x, y, z] else nearest_patch(config, sizes)
-
-
-def written_by_hand(name: str) -> str:
-    return f"this is derived from the top-level {SOURCE_OF[name]}. Remove it here, and set {SOURCE_OF[name]}."
-
-
-def problems(config: Config) -> Problems:
-    """Keys that are each valid, but contradict one another."""
-    yield from _derived_by_hand(config)
-    yield from _network_problems(config)
-    yield from _label_problems(config)
-    yield from _data_problems(config)
-
-
-def _derived_by_hand(config: Config) -> Problems:
-    components: list[tuple[Key, Any]] = [(("model",), config.model), (("loss",), config.loss)]
-    for key, component in components:
-        for name in SOURCE_OF:
-            if name in component.arguments:
-                yield (*key, name), written_by_hand(name)
-    for key, transforms in (("augment",), config.augment), (("preprocess", "extra"), config.preprocess.extra):
-        for index, transform in enumerate(transforms):
-            if "to_onehot" in transform.arguments:
-                yield (*key, index, "to_onehot"), written_by_hand("to_onehot")
-
-
-def _network_problems(config: Config) -> Problems:
-    name, arguments, known = config.model.name, config.model.arguments, known_network(config)
-    if arguments.get("spatial_dims", 3) != 3:
-        yield ("model", "spatial_dims"), "segpilot trains in 3D only."
-    if known is None:
-        if name.islower() and not is_import_path(name):
-            hint = did_you_mean(name, NETWORKS)
-            yield ("model", "name"), f"not {', '.join(NETWORKS)}, a MONAI class or an import path.{hint}"
-        return
-    allowed = known.arguments.split()
-    for argument in arguments:
-        if argument in known.retired:
-            yield ("model", argument), f"MONAI has renamed this to {known.retired[argument]}."
-        elif argument not in (*allowed, *SOURCE_OF, "spatial_dims"):
-            hint = did_you_mean(argument, allowed)
-            yield ("model", argument), f"{known.monai_name} has no such argument.{hint}"
-    try:
-        yield from ((("model", argument), problem) for argument, problem in known.problems(arguments))
-        nearest = nearest_patch(config, config.patch_size)
-    except (TypeError, ValueError, IndexError, ZeroDivisionError):
-        yield ("model",), f"the sizes in {arguments} must be positive whole numbers, or lists of them."
-        return
-    if nearest != config.patch_size:
-        yield (
-            ("patch_size",),
-            f"{known.monai_name} can't take {list(config.patch_size)}. The nearest that it can: {list(nearest)}.",
-        )
-
-
-def _label_problems(config: Config) -> Problems:
-    labels, classes = config.labels, config.num_classes
-    targets: dict[Key, Any] = {("labels", "map", source): target for source, target in labels.map.items()}
-    for key, target in (targets | {("labels", "others"): labels.others}).items():
-        if isinstance(target, int) and target >= classes:
-            yield (key, f"there is no class {target}: num_classes is {classes}, which allows 0 to {classes - 1}.")
-    spans = sorted((span, str(source)) for source in labels.map if (span := value_span(source)))
-    for ((_, end), first), ((start, _), second) in itertools.pairwise(spans):
-        if start <= end:
-            yield ("labels", "map"), f"{first} and {second} overlap. Give each value one class."
-    if labels.ignore is not None and labels.map.get(labels.ignore, "ignore") != "ignore":
-        yield ("labels", "ignore"), f"{labels.ignore} is in labels.map too. Keep one of the two."
-    weight = config.loss.arguments.get("weight")
-    if isinstance(weight, list) and len(weight) != classes:
-        yield ("loss", "weight"), f"has {len(weight)} numbers, but num_classes is {classes}, with background."
-
-
-def _data_problems(config: Config) -> Problems:
-    data, window = config.data, config.preprocess.window
-    channels = f"but data.modality names {len(data.modality)} channels."
-    if window is not None and len(window) not in (1, len(data.modality)):
-        yield ("preprocess", "window"), f"has {len(window)} windows, {channels}"
-    if data.images and len(data.images) not in (1, len(data.modality)):
-        yield ("data", "images"), f"has {len(data.images)} patterns, {channels}"
-    if bool(data.images) != bool(data.labels):
-        yield ("data", "images" if data.images else "labels"), "data.images and data.labels go together."
-    if data.images and data.datalist:
-        yield ("data", "datalist"), "give either a datalist or the data.images patterns."
-    if isinstance(data.fold, int) and data.fold >= data.folds:
-        yield ("data", "fold"), f"data.folds is {data.folds}, so the folds are 0 to {data.folds - 1}."
+    if sizes == [x, y, z]:
+        return x, y, z
+    return nearest_patch(config, sizes)  # DynUNet's divisors depend on the patch
 
 
 def value_span(source: int | str) -> tuple[int, int] | None:
@@ -217,4 +186,6 @@ def value_span(source: int | str) -> tuple[int, int] | None:
     if isinstance(source, int):
         return source, source
     span = VALUE_RANGE.fullmatch(source)
-    return (int(span[1]), int(span[2])) if span else None
+    if span is None:
+        return None
+    return int(span[1]), int(span[2])

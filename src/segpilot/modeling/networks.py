@@ -10,6 +10,7 @@ from segpilot import components
 from segpilot.config import Config
 from segpilot.config.networks import NETWORKS
 from segpilot.config.resolver import known_network, resolve
+from segpilot.errors import ConfigError
 
 
 def network_class(config: Config) -> Any:
@@ -17,8 +18,16 @@ def network_class(config: Config) -> Any:
     return components.find("model.name", known.monai_name if known else config.model.name, monai.networks.nets)
 
 
+def construct_network(config: Config) -> components.Built:
+    """The network as its class builds it, and the derived values that it received."""
+    built = components.construct("model", network_class(config), config.model.arguments, resolve(config).network)
+    if not isinstance(built.instance, torch.nn.Module):
+        raise ConfigError(f"model.name: {config.model.name} gives no torch.nn.Module. Name a network.")
+    return built
+
+
 def build_network(config: Config) -> torch.nn.Module:
-    network = components.build("model", network_class(config), config.model.arguments, resolve(config).network)
+    network = construct_network(config).instance
     for module in network.modules():
         if isinstance(module, SABlock) and not module.save_attn and module.rel_positional_embedding is None:
             module.use_flash_attention = config.train.fused_attention
