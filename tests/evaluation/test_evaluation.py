@@ -10,7 +10,7 @@ from monai.transforms import AsDiscrete
 from scipy.ndimage import gaussian_filter
 
 from builders import AFFINE, AXIS_ORDERS, make_case, read_json, save, write_config
-from segpilot.evaluation.metrics import score_case
+from segpilot.evaluation.metrics import Structure, score_case
 from segpilot.reports.pictures import views
 from segpilot.volumes.grid import Grid
 
@@ -36,17 +36,19 @@ def test_dice_and_distances_equal_monais_on_anisotropic_grids(seed):
         f.argmax(0).astype(np.int16, order="CF"[seed % 2]) for f in (fields[0], fields[0] + fields[1] / 2)
     )
     spacing = random.uniform(0.5, 4, 3).tolist()
-    ours = score_case(prediction, truth, Grid(truth.shape, np.diag([*spacing, 1])), [[1], [2], [3]], 2.0)
+    ours = score_case(
+        prediction, truth, Grid(truth.shape, np.diag([*spacing, 1])), [Structure("", [n]) for n in (1, 2, 3)], 2.0
+    )
     hot = [AsDiscrete(to_onehot=4)(torch.tensor(mask)[None])[None] for mask in (prediction, truth)]
     theirs = {
         "dice": metrics.DiceMetric(include_background=False)(*hot),
         "iou": metrics.compute_iou(*hot, include_background=False),
         "hd95_mm": metrics.compute_hausdorff_distance(*hot, percentile=95, spacing=spacing),
         "mean_surface_distance_mm": metrics.compute_average_surface_distance(*hot, symmetric=True, spacing=spacing),
-        "surface_dice": metrics.compute_surface_dice(*hot, [2.0] * 3, spacing=spacing),
+        "surface_dice": metrics.compute_surface_dice(*hot, [2.0] * 3, spacing=spacing, use_subvoxels=True),
     }
     for name, expected in theirs.items():
-        assert [entry[name] for entry in ours] == pytest.approx(expected[0].tolist(), rel=1e-5), name
+        assert [entry.value(name) for entry in ours] == pytest.approx(expected[0].tolist(), rel=1e-5), name
 
 
 def test_missed_and_invented_structures_stay_in_the_mean_and_absent_ones_out(cli):

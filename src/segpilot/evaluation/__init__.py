@@ -1,1 +1,1 @@
-"""Metrics on the scan's own grid, and their summary, in numpy and scipy."""
+"""Scores of masks on the scan's own grid, in numpy and scipy. docs/evaluation.md defines the metrics."""

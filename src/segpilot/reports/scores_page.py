@@ -1,66 +1,133 @@
 """Scores as one self-contained page, with the worst cases as overlays and a run's training curves."""
 
+import math
 from collections.abc import Sequence
-from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 
 from segpilot.config import Config
+from segpilot.config.resolver import annotated_classes
+from segpilot.datasets.cases import Case
 from segpilot.datasets.reading import read_image
 from segpilot.errors import DataError
-from segpilot.evaluation.scoring import Pair, read_pair
-from segpilot.evaluation.summary import Summary
+from segpilot.evaluation.pairs import Pair, read_pair
+from segpilot.evaluation.scores import CaseScores, Scores
+from segpilot.reports.curves import Curves, LossPoint, ValidationPoint
 from segpilot.reports.pages import name_rows, plot, plot_colour, write_page
 from segpilot.reports.pictures import View, busiest_voxel, views
+from segpilot.volumes.grid import Grid
+from segpilot.volumes.labels import IGNORED
 
-WORST = 5
+WORST_CASES = 5
+
+
+@dataclass(frozen=True)
+class Overlay:
+    case: CaseScores
+    views: list[View]
 
 
 def write_scores_page(
-    summary: Summary,
+    scores: Scores,
     path: Path,
     pairs: Sequence[Pair] = (),
     config: Config | None = None,
-    curves: dict[str, list[Any]] | None = None,
+    curves: Curves | None = None,
 ) -> None:
-    cases = sorted(summary["cases"], key=lambda case: 2 if case["mean_dice"] is None else case["mean_dice"])
-    by_name = {entry.truth.name: entry for entry in pairs}
-    worst = [(case, _overlay(by_name[case["name"]], config)) for case in cases[:WORST] if config and by_name]
-    write_page(path, "scores.html", summary=summary, cases=cases, worst=worst, plots=_plots(summary, curves))
+    """Write the page.
+
+    Args:
+        scores: What the tables show.
+        path: The HTML file.
+        pairs: The masks that were scored. With them and `config`, the worst cases are drawn.
+        config: That they were scored with.
+        curves: The loss and the validation Dice during training.
+    """
+    if isinstance(scores, dict):
+        from segpilot.evaluation.stored import _from_json
+
+        scores = _from_json(scores)
+    if isinstance(curves, dict):
+        curves = Curves([LossPoint(*p) for p in curves["loss"]], [ValidationPoint(*p) for p in curves["dice"]])
+    worst_first = sorted(scores.cases, key=_dice_or_last)
+    pair_by_name = {pair.prediction.name: pair for pair in pairs}
+    overlays = []
+    if pairs and config:
+        for case in worst_first[:WORST_CASES]:
+            overlays.append(Overlay(case, _draw_pair(pair_by_name[case.name], config)))
+    plots = _plots(scores, curves or Curves())
+    write_page(path, "scores.html", scores=scores, cases=worst_first, overlays=overlays, plots=plots)
 
 
-def _overlay(entry: Pair, config: Config) -> list[View]:
-    prediction, truth, grid = read_pair(entry, config)
-    image = None
-    if entry.truth.images:
-        with suppress(DataError):  # the masks can be shown without it
-            channels, scan = read_image(entry.truth, config)
-            image = scan.grid.reorder(channels[0], grid) if scan.grid.matches(grid) else None
-    wrong = (prediction != truth) & (truth >= 0)
-    spot = busiest_voxel(wrong if wrong.any() else truth > 0)
-    return views(grid, spot, image, prediction, truth, config.preprocess.window_of(0))
+def _dice_or_last(case: CaseScores) -> float:
+    if case.mean_dice is None:
+        return math.inf
+    return case.mean_dice
 
 
-def _plots(summary: Summary, curves: dict[str, list[Any]] | None) -> dict[str, str]:
+def _draw_pair(pair: Pair, config: Config) -> list[View]:
+    """Three planes through the place where the masks differ most."""
+    masks = read_pair(pair, config)
+    wrong = (masks.prediction != masks.truth) & (masks.truth != IGNORED)
+    annotated = annotated_classes(config, pair.truth.name)
+    if len(annotated) < config.num_classes:  # where the truth says nothing, another class is no mistake
+        wrong &= np.isin(masks.prediction, annotated) | (masks.truth > 0)
+    spot = busiest_voxel(wrong if wrong.any() else masks.truth > 0)
+    image = _scan_on(masks.grid, pair.truth, config)
+    window = config.preprocess.window_of(0)
+    return views(masks.grid, spot, image, filled=masks.prediction, outlined=masks.truth, window=window)
+
+
+def _scan_on(grid: Grid, case: Case, config: Config) -> np.ndarray | None:
+    """The case's first channel. Without one that fits the grid, the masks are drawn on black."""
+    if not case.images:
+        return None
+    try:
+        channels, scan = read_image(case, config)
+    except DataError:
+        return None
+    if not scan.grid.matches(grid):
+        return None
+    return scan.grid.reorder(channels[0], grid)
+
+
+def _plots(scores: Scores, curves: Curves) -> dict[str, str]:
     plots: dict[str, str] = {}
-    names, jitter = ["", *(entry["name"] for entry in summary["classes"])], np.random.default_rng(0)
-    with plot(plots, "Dice, one dot a case", len(names)) as axes:
-        for number in range(1, len(names)):
-            dice = np.array([case["classes"][number - 1]["dice"] for case in summary["cases"]], float)
-            axes.scatter(dice, number + jitter.uniform(-0.25, 0.25, len(dice)), 9, color=plot_colour(number))
-        axes.set_xlim(-0.02, 1.02)
-        name_rows(axes, names)
-    if curves and curves["loss"]:
+    with plot(plots, "Dice, one dot a case", rows=len(scores.classes) + 1) as axes:
+        _plot_cases(axes, scores)
+    if curves.losses:
         with plot(plots, "Training loss") as axes:
-            axes.plot(*np.transpose(curves["loss"]), color="#4878a8", lw=1)
-            axes.set(xlabel="step")
-    if curves and curves["dice"]:
+            _plot_losses(axes, curves.losses)
+    if curves.validations:
         with plot(plots, "Validation Dice on the resampled grid; black is the mean") as axes:
-            steps, means, by_class = zip(*curves["dice"], strict=True)
-            for number, dice in enumerate(np.array(by_class, float).T, 1):
-                axes.plot(steps, dice, ".-", color=plot_colour(number), lw=0.8)
-            axes.plot(steps, means, ".-", color="black")
-            axes.set(xlabel="step")
+            _plot_validations(axes, curves.validations)
     return plots
+
+
+def _plot_cases(axes: Axes, scores: Scores) -> None:
+    random = np.random.default_rng(0)
+    for index in range(len(scores.classes)):
+        number = index + 1
+        dice = np.array([case.classes[index].dice for case in scores.cases], dtype=float)
+        jitter = random.uniform(-0.25, 0.25, len(dice))
+        axes.scatter(dice, number + jitter, s=9, color=plot_colour(number))
+    axes.set_xlim(-0.02, 1.02)
+    name_rows(axes, ["background", *(structure.name for structure in scores.classes)])
+
+
+def _plot_losses(axes: Axes, losses: Sequence[LossPoint]) -> None:
+    steps = [point.step for point in losses]
+    axes.plot(steps, [point.loss for point in losses], color="#4878a8", linewidth=1)
+    axes.set_xlabel("step")
+
+
+def _plot_validations(axes: Axes, validations: Sequence[ValidationPoint]) -> None:
+    steps = [point.step for point in validations]
+    by_class = np.array([point.class_dice for point in validations], dtype=float).T
+    for number, dice in enumerate(by_class, start=1):
+        axes.plot(steps, dice, ".-", color=plot_colour(number), linewidth=0.8)
+    axes.plot(steps, [point.mean_dice for point in validations], ".-", color="black")
+    axes.set_xlabel("step")

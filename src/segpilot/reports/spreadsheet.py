@@ -1,28 +1,53 @@
-"""Scores as CSV, one row a case and structure."""
+"""Scores as CSV, with one row for each case and structure."""
 
 import csv
 import io
 import re
 from pathlib import Path
 
-from segpilot.evaluation.metrics import METRICS, VOLUMES
-from segpilot.evaluation.summary import Summary
+from segpilot.evaluation.scores import METRICS, VOLUMES, CaseScores, Scores, StructureScores
 from segpilot.files import write_text
 
-_NOT_TEXT = re.compile(r"\s*[=+\-@]|[\d\s.,:/eE+%-]+$|(true|false)$", re.IGNORECASE)
+BYTE_ORDER_MARK = "\ufeff"  # without it, Excel doesn't read UTF-8
+
+_FORMULA = r"\s*[=+\-@]"
+_NUMBER_OR_DATE = r"[\d\s.,:/eE+%-]+$"
+_BOOLEAN = r"(true|false)$"
+_NOT_TEXT = re.compile(f"{_FORMULA}|{_NUMBER_OR_DATE}|{_BOOLEAN}", re.IGNORECASE)
 
 
 def as_text(name: str) -> str:
     """An apostrophe keeps a spreadsheet from running a name as a formula, or turning 007 into 7."""
-    return f"'{name}" if _NOT_TEXT.match(name) else name
+    if _NOT_TEXT.match(name):
+        return f"'{name}"
+    return name
 
 
-def write_scores_csv(summary: Summary, path: Path) -> None:
+def write_scores_csv(scores: Scores, path: Path) -> None:
+    rows = []
+    for case in scores.cases:
+        for structure in case.structures:
+            rows.append(_row(case, structure, scores))
     text = io.StringIO()
-    rows = csv.writer(text)
-    rows.writerow(["case", "kind", "id", "name", *METRICS, *VOLUMES])
-    for case in summary["cases"]:
-        for entry in case["classes"] + case["regions"]:
-            head = [as_text(case["name"]), "class" if "id" in entry else "region", entry.get("id")]
-            rows.writerow([*head, as_text(entry["name"]), *(entry[key] for key in (*METRICS, *VOLUMES))])
-    write_text(path, "\ufeff" + text.getvalue())  # without the mark, Excel doesn't read UTF-8
+    writer = csv.DictWriter(text, fieldnames=list(rows[0]))
+    writer.writeheader()
+    writer.writerows(rows)
+    write_text(path, BYTE_ORDER_MARK + text.getvalue())
+
+
+def _row(case: CaseScores, structure: StructureScores, scores: Scores) -> dict[str, object]:
+    row: dict[str, object] = {
+        "case": as_text(case.name),
+        "kind": "region" if structure.id is None else "class",
+        "id": structure.id,
+        "name": as_text(structure.name),
+    }
+    for metric in (*METRICS, *VOLUMES):
+        row[metric] = structure.value(metric)
+    row["surface_dice_by"] = scores.surface_dice_by
+    row["patient"] = as_text(case.patient or "")
+    for outcome in ("found", "missed", "false"):
+        row[f"lesions_{outcome}"] = getattr(structure.lesions, outcome, None)
+    for metric in scores.own_metrics:
+        row[as_text(metric)] = structure.value(metric)
+    return row

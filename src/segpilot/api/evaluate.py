@@ -1,0 +1,215 @@
+"""Score predicted masks against true ones, or pool the scores of folds."""
+
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from segpilot.api.report_files import check_reports
+from segpilot.config import Config, load_config
+from segpilot.config.loading import config_files, make_config, parse_override
+from segpilot.datasets import completion
+from segpilot.datasets.cases import Case, Dataset
+from segpilot.datasets.folders import unlabelled_cases
+from segpilot.datasets.layouts import read_dataset
+from segpilot.errors import ConfigError, SegpilotError
+from segpilot.evaluation.accounting import account_for_files
+from segpilot.evaluation.known_cases import with_known_cases
+from segpilot.evaluation.own_metrics import load_metrics
+from segpilot.evaluation.pairing import pair_folders
+from segpilot.evaluation.pairs import Pair
+from segpilot.evaluation.runs import TrainingLabels, pool, run_folders
+from segpilot.evaluation.scores import Scores
+from segpilot.evaluation.scoring import score_pairs
+from segpilot.files import write_json
+from segpilot.formats.readers import find_volumes
+from segpilot.progress import Progress, silent
+from segpilot.reports.spreadsheet import write_scores_csv
+from segpilot.text import listed
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(
+    predictions: str | Path | None = None,
+    truth: str | Path | None = None,
+    *,
+    run: str | Path | Sequence[str | Path] | None = None,
+    config: str | Path | None = None,
+    num_classes: int | None = None,
+    overrides: Sequence[str] = (),
+    images: str | Path | None = None,
+    json: str | Path | None = None,
+    csv: str | Path | None = None,
+    html: str | Path | None = None,
+    trust_imports: bool = False,
+    progress: Progress = silent,
+) -> Scores:
+    """Score a folder of masks. One of `run`, `config` and `num_classes` says what the classes are.
+
+    With only `run`, the validation scores of the runs are pooled instead.
+
+    Args:
+        predictions: The folder of predicted masks.
+        truth: The folder of true masks, or a DICOM export with SEG or RTSTRUCT files.
+        run: A run's folder or a checkpoint. The labels that it trained on need no prediction. To pool, a list of
+            folds, or the folder that holds them.
+        config: A config file.
+        num_classes: The number of classes, with the background.
+        overrides: Changes to the config, such as "evaluation.tolerance_mm=1".
+        images: A folder of the scans, for the page to draw on.
+        json: A file to write the scores to, as `Scores.as_json` gives them.
+        csv: A file to write each case's scores to.
+        html: A file to write the page to.
+        trust_imports: Lets `run` import the functions that its `evaluation.metrics` names.
+        progress: Is told how many cases are scored.
+
+    Raises:
+        SegpilotError: If a true mask has no prediction, a mask can't be read, or a report would replace an input.
+
+    Example:
+        scores = segpilot.evaluate("masks", "labels", run="runs/mine", csv="scores.csv")
+        print(scores.mean_dice, scores.classes[0].hd95_mm)
+    """
+    runs = _as_paths(run)
+    reports = _Reports(json, csv, html)
+    sources = len(runs) + (config is not None) + (num_classes is not None)
+
+    if runs and sources == len(runs) and predictions is None and truth is None:
+        if overrides or images:
+            log.warning("--set and --images have no effect without --pred, since the stored scores are pooled.")
+        check_reports(reports.by_option, runs=runs)
+        scores = pool(runs)
+        reports.write(scores)
+        return scores
+
+    if predictions is None or truth is None or sources != 1:
+        raise ConfigError(
+            "To score masks, give --pred and --truth with one of --config, --run and --num-classes. "
+            "To pool the scores of folds, give only --run, once for each."
+        )
+    predictions = _folder(predictions, "--pred", "masks")
+    truth = _folder(truth, "--truth", "masks")
+    scans = find_volumes(_folder(images, "--images", "scans")) if images else []
+    if runs:
+        classes = _classes_of_run(runs[0], overrides, trust_imports)
+    elif config is not None:
+        classes = _classes_of_config(Path(config), overrides)
+    else:
+        classes = _classes_by_count(num_classes, truth, overrides)
+
+    pairing = pair_folders(predictions, truth, classes.config)
+    code = [file for metric in load_metrics(classes.config) for file in metric.source_files]
+    inputs = [*classes.files, *pairing.files, *scans, *code]
+    check_reports(reports.by_option, inputs, runs, classes.config)
+    left_out = account_for_files(pairing, predictions, TrainingLabels(runs, classes.config))
+    pairs = with_known_cases(pairing.pairs, classes.cases, classes.config)
+    if images:
+        pairs = _with_scans(pairs, scans, Path(images))
+
+    scores = replace(score_pairs(pairs, classes.config, progress), left_out=left_out)
+    reports.write(scores, pairs, classes.config)
+    return scores
+
+
+@dataclass(frozen=True)
+class _Reports:
+    json: str | Path | None
+    csv: str | Path | None
+    html: str | Path | None
+
+    @property
+    def by_option(self) -> dict[str, str | Path | None]:
+        return {"--json": self.json, "--csv": self.csv, "--html": self.html}
+
+    def write(self, scores: Scores, pairs: Sequence[Pair] = (), config: Config | None = None) -> None:
+        if self.json:
+            write_json(Path(self.json), scores.as_json())
+        if self.csv:
+            write_scores_csv(scores, Path(self.csv))
+        if self.html:
+            from segpilot.reports.scores_page import write_scores_page  # matplotlib is slow to import
+
+            write_scores_page(scores, Path(self.html), pairs, config)
+
+
+@dataclass(frozen=True)
+class _Classes:
+    """The config that says what the masks' values mean, with the files and the data set's cases behind it."""
+
+    config: Config
+    files: list[Path] = field(default_factory=list)
+    cases: list[Case] = field(default_factory=list)
+
+
+def _classes_of_run(run: Path, overrides: Sequence[str], trust_imports: bool) -> _Classes:
+    config = _config_of_run(run, overrides)
+    imports = config.evaluation.metrics
+    chosen_by_user = any(parse_override(override)[0] == ("evaluation", "metrics") for override in overrides)
+    if imports and not chosen_by_user and not trust_imports:
+        raise ConfigError(
+            f"{run} would run {listed(imports)}, as its evaluation.metrics says. If you trust it, add "
+            "--trust-imports. To score without it, add --set evaluation.metrics=[]."
+        )
+    return _Classes(config, cases=_dataset_if_present(config).cases)
+
+
+def _config_of_run(run: Path, overrides: Sequence[str]) -> Config:
+    folder = run_folders(run)[0]
+    if (folder / "config.yaml").exists():
+        return load_config(folder / "config.yaml", overrides)
+    from segpilot.inference.models import stored_config  # only a bare checkpoint needs torch
+    from segpilot.modeling.checkpoints import read_checkpoint
+
+    return stored_config(read_checkpoint(folder), overrides)
+
+
+def _classes_of_config(path: Path, overrides: Sequence[str]) -> _Classes:
+    config = load_config(path, overrides)
+    dataset = _dataset_if_present(config)
+    names: dict[int, str] = {}
+    if dataset.cases:
+        config, names = completion.with_labels(config, dataset)
+    return _Classes(completion.with_names(config, dataset, names), config_files(path), dataset.cases)
+
+
+def _classes_by_count(num_classes: int | None, truth: Path, overrides: Sequence[str]) -> _Classes:
+    content = {"num_classes": num_classes, "data": {"root": str(truth), "modality": "any"}}
+    return _Classes(make_config(content, "--num-classes", overrides))
+
+
+def _dataset_if_present(config: Config) -> Dataset:
+    """The data set gives names, patients and scans, but masks can be scored without it."""
+    with suppress(SegpilotError, OSError):
+        return read_dataset(config)
+    return Dataset([])
+
+
+def _with_scans(pairs: Sequence[Pair], scans: Sequence[Path], folder: Path) -> list[Pair]:
+    images = {case.name: case.images for case in unlabelled_cases(scans, [["0000"]])}
+    completed = []
+    for pair in pairs:
+        found = images.get(pair.prediction.name) or images.get(pair.truth.name) or pair.truth.images
+        completed.append(Pair(pair.prediction, replace(pair.truth, images=found)))
+    without_scan = [pair.prediction.name for pair in completed if not pair.truth.images]
+    if without_scan:
+        log.warning("%s has no scan for %s. The page draws such masks on black.", folder, listed(without_scan, 5))
+    return completed
+
+
+def _as_paths(run: str | Path | Sequence[str | Path] | None) -> list[Path]:
+    if run is None:
+        return []
+    if isinstance(run, str | os.PathLike):
+        return [Path(run)]
+    return [Path(folder) for folder in run]
+
+
+def _folder(path: str | Path, option: str, content: str) -> Path:
+    if not os.path.exists(path):
+        raise ConfigError(f"{option}: {path} is not a folder with {content} in it: there is no such folder.")
+    if not os.path.isdir(path):
+        raise ConfigError(f"{option}: {path} is not a folder with {content} in it. Give the folder that holds it.")
+    return Path(path)

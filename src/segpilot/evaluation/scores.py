@@ -1,0 +1,273 @@
+"""The scores of a set of cases, which is what metrics.json holds. Means are over cases, and then over classes."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from segpilot.evaluation.statistics import Bootstrap, Interval, mean
+from segpilot.text import counted, listed
+
+METRICS = ("dice", "iou", "precision", "recall", "surface_dice", "hd95_mm", "mean_surface_distance_mm")
+VOLUMES = ("truth_ml", "prediction_ml")
+
+
+@dataclass(frozen=True)
+class Lesions:
+    """Counts of a structure's connected pieces."""
+
+    found: int  # true pieces that the prediction overlaps
+    missed: int  # true pieces that it doesn't
+    false: int  # predicted pieces that overlap no true one
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructureScores:
+    """The scores of one class or region. A metric is None if the structure is in neither mask, or isn't annotated."""
+
+    id: int | None = None  # a region has none
+    name: str
+    dice: float | None = None
+    iou: float | None = None
+    precision: float | None = None
+    recall: float | None = None
+    surface_dice: float | None = None
+    hd95_mm: float | None = None
+    mean_surface_distance_mm: float | None = None
+    truth_ml: float | None = None
+    prediction_ml: float | None = None
+    lesions: Lesions | None = None
+    own: dict[str, float | None] = field(default_factory=dict)  # those of evaluation.metrics, by name
+
+    @property
+    def is_annotated(self) -> bool:
+        return self.truth_ml is not None
+
+    def value(self, metric: str) -> float | None:
+        """A metric or a volume by its name, whether built in or one's own."""
+        if metric in METRICS or metric in VOLUMES:
+            return getattr(self, metric)
+        return self.own.get(metric)
+
+    def as_json(self) -> dict[str, Any]:
+        content = asdict(self)
+        if self.id is None:
+            del content["id"]
+        own = content.pop("own")
+        return content | own
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeanScores(StructureScores):
+    """A structure's means over the cases. Its `lesions` are sums, and None unless it comes in several pieces."""
+
+    cases: int  # in which it was scored
+    missed: int  # cases in which only the true mask has it
+    invented: int  # cases in which only the prediction has it
+    intervals: dict[str, Interval | None]  # by metric
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaseScores:
+    name: str
+    patient: str | None = None
+    classes: list[StructureScores]
+    regions: list[StructureScores]
+
+    @property
+    def structures(self) -> list[StructureScores]:
+        return self.classes + self.regions
+
+    @property
+    def structure_names(self) -> dict[str, list[str]]:
+        return {
+            "classes": [structure.name for structure in self.classes],
+            "regions": [structure.name for structure in self.regions],
+        }
+
+    @property
+    def mean_dice(self) -> float | None:
+        return mean(structure.dice for structure in self.classes)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "patient": self.patient,
+            "mean_dice": self.mean_dice,
+            "classes": [structure.as_json() for structure in self.classes],
+            "regions": [structure.as_json() for structure in self.regions],
+        }
+
+
+@dataclass(frozen=True)
+class Postprocessing:
+    """What training chose as post-processing, and what that does to the validation cases' score."""
+
+    keep_pieces: dict[str, int]  # by class, or "foreground" for all as one; empty if nothing helped
+    cases: list[str]  # the training cases that it was chosen on
+    mean_dice_with: float | None
+    mean_dice_without: float | None
+
+    def __str__(self) -> str:
+        evidence = counted(len(self.cases), "training case")
+        if not self.keep_pieces:
+            return f"No post-processing was chosen, since keeping the largest pieces did not help on {evidence}."
+        kept = [f"{counted(pieces, 'piece')} of {name}" for name, pieces in self.keep_pieces.items()]
+        choice = f"Post-processing keeps the largest {listed(kept)}, as chosen on {evidence}."
+        if self.mean_dice_with is None or self.mean_dice_without is None:
+            return choice
+        return f"{choice} Mean Dice is {self.mean_dice_with:.4f} with it, and {self.mean_dice_without:.4f} without."
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """Files among the predictions or the true masks that were not scored, and what they are."""
+
+    kind: str
+    files: list[str]
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Scores:
+    """The scores of every case, with their means and 95% bootstrap intervals.
+
+    Example:
+        scores = segpilot.evaluate("masks", "labels", run="runs/mine")
+        print(scores.mean_dice, scores.mean_dice_interval)
+        for structure in scores.classes:
+            print(structure.name, structure.dice, structure.hd95_mm)
+    """
+
+    cases: list[CaseScores]
+    tolerance_mm: float
+    surface_dice_by: Literal["area", "voxels"] | None = "area"  # release 0.1 counted voxels; None if it is left out
+    own_metrics: list[str] = field(default_factory=list)
+    step: int | None = None  # of the checkpoint, for a run's validation cases
+    postprocessing: Postprocessing | None = None
+    left_out: list[LeftOut] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        return f"Scores(mean_dice={self.mean_dice}, cases={len(self.cases)})"
+
+    @property
+    def mean_dice(self) -> float | None:
+        """Over the foreground classes. It is None if no mask holds any."""
+        return mean(structure.dice for structure in self.classes)
+
+    @cached_property
+    def mean_dice_interval(self) -> Interval | None:
+        """None with fewer than two patients."""
+        by_class = zip(*(case.classes for case in self.cases), strict=True)
+        dice = [[scores.dice for scores in per_case] for per_case in by_class]
+        return Interval.of(self._bootstrap.means(dice))
+
+    @cached_property
+    def classes(self) -> list[MeanScores]:
+        by_class = zip(*(case.classes for case in self.cases), strict=True)
+        return [self._averaged(per_case) for per_case in by_class]
+
+    @cached_property
+    def regions(self) -> list[MeanScores]:
+        by_region = zip(*(case.regions for case in self.cases), strict=True)
+        return [self._averaged(per_case) for per_case in by_region]
+
+    @property
+    def structures(self) -> list[MeanScores]:
+        return self.classes + self.regions
+
+    @property
+    def metrics(self) -> list[str]:
+        """The names of the built-in metrics and of one's own."""
+        return [*METRICS, *self.own_metrics]
+
+    @property
+    def patients(self) -> list[str]:
+        """The patient of each case. A case whose patient isn't known counts as a patient of its own."""
+        return [case.patient or case.name for case in self.cases]
+
+    def remarks(self) -> list[str]:
+        """What a reader of the figures needs to know, in sentences."""
+        remarks = []
+        if self.mean_dice_interval:
+            remarks.append(describe_intervals(self.patients))
+        if self.surface_dice_by == "voxels":
+            remarks.append(
+                "This surface Dice is from release 0.1, which counted voxels. It can't be compared with the "
+                "published metric, which weighs by area. Score the masks again to get that."
+            )
+        if self.surface_dice_by is None:
+            remarks.append(
+                "Surface Dice is left out, since some of the runs are from release 0.1, which counted voxels, "
+                "while the others weigh by area."
+            )
+        partly_annotated = [case for case in self.cases if not all(entry.is_annotated for entry in case.classes)]
+        if partly_annotated:
+            remarks.append(
+                f"In {counted(len(partly_annotated), 'case')}, only the classes of labels.annotated are scored."
+            )
+        if self.postprocessing:
+            remarks.append(str(self.postprocessing))
+        return remarks
+
+    def as_json(self) -> dict[str, Any]:
+        """The content of metrics.json. `evaluation.stored.read_scores_file` reads it back."""
+        content = {
+            "format": 1,
+            "mean_dice": self.mean_dice,
+            "mean_dice_interval": self.mean_dice_interval and asdict(self.mean_dice_interval),
+            "tolerance_mm": self.tolerance_mm,
+            "surface_dice_by": self.surface_dice_by,
+            "own_metrics": self.own_metrics,
+            "classes": [structure.as_json() for structure in self.classes],
+            "regions": [structure.as_json() for structure in self.regions],
+            "cases": [case.as_json() for case in self.cases],
+            "left_out": [asdict(entry) for entry in self.left_out],
+        }
+        if self.step is not None:
+            content["step"] = self.step
+        if self.postprocessing:
+            content["postprocessing"] = asdict(self.postprocessing)
+        return content
+
+    @cached_property
+    def _bootstrap(self) -> Bootstrap:
+        return Bootstrap(self.patients)
+
+    def _averaged(self, per_case: Sequence[StructureScores]) -> MeanScores:
+        values = {}
+        for metric in (*self.metrics, *VOLUMES):
+            values[metric] = [scores.value(metric) for scores in per_case]
+        built_in = {metric: mean(values[metric]) for metric in (*METRICS, *VOLUMES)}
+        return MeanScores(
+            id=per_case[0].id,
+            name=per_case[0].name,
+            **built_in,
+            lesions=_all_lesions(per_case),
+            own={metric: mean(values[metric]) for metric in self.own_metrics},
+            cases=sum(scores.dice is not None for scores in per_case),
+            missed=sum(1 for scores in per_case if scores.truth_ml and not scores.prediction_ml),
+            invented=sum(1 for scores in per_case if scores.prediction_ml and not scores.truth_ml),
+            intervals={metric: Interval.of(self._bootstrap.means([values[metric]])) for metric in self.metrics},
+        )
+
+
+def describe_intervals(patients: Sequence[str]) -> str:
+    """A sentence on what was resampled, given the patient of each case."""
+    count = len(set(patients))
+    if count < len(patients):
+        return f"The 95% intervals come from resampling the {count:,} patients."
+    return f"The 95% intervals come from resampling the {count:,} cases, each taken for a patient of its own."
+
+
+def _all_lesions(per_case: Sequence[StructureScores]) -> Lesions | None:
+    annotated = [scores for scores in per_case if scores.is_annotated]
+    counts = [scores.lesions for scores in annotated if scores.lesions]
+    if len(counts) < len(annotated):  # release 0.1 didn't count them
+        return None
+    if all(lesions.found + lesions.missed <= 1 for lesions in counts):
+        return None
+    return Lesions(
+        found=sum(lesions.found for lesions in counts),
+        missed=sum(lesions.missed for lesions in counts),
+        false=sum(lesions.false for lesions in counts),
+    )
