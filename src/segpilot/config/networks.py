@@ -3,66 +3,139 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-Arguments = dict[str, Any]
+Arguments = dict[str, Any]  # the keys under `model`, as the user wrote them
 Triple = tuple[int, int, int]
+AXES = range(3)
+DYNUNET_MOST_LEVELS = 6
+DYNUNET_FEWEST_LEVELS = 3  # MONAI builds none with fewer
+SHORTEST_TO_HALVE = 8  # voxels
 
 
-def _nothing(arguments: Arguments) -> Iterator[tuple[str, str]]:
+class Problem(NamedTuple):
+    argument: str
+    message: str
+
+
+def _no_problems(arguments: Arguments) -> Iterator[Problem]:
     yield from ()
 
 
 @dataclass(frozen=True)
 class Network:
+    """One row of NETWORKS.
+
+    Args:
+        monai_name: The class in monai.networks.nets.
+        arguments: Those that a config may set, separated by spaces.
+        divisor: From the arguments to what must divide the patch along each axis.
+        problems: Finds arguments that MONAI would refuse, or would take and fail on later.
+        retired: Arguments of older MONAI releases, with their present names.
+        takes_patch: Whether it is built for one patch size, which it takes as `img_size`.
+        least_patch: The least length of the patch's longest side.
+        convolutional: Whether only its convolutions tell the three axes apart.
+    """
+
     monai_name: str
-    arguments: str  # those that a config may set, separated by spaces
-    divisor: Callable[[Arguments], Sequence[int]]  # of the patch, along each axis
-    problems: Callable[[Arguments], Iterator[tuple[str, str]]] = _nothing
+    arguments: str
+    divisor: Callable[[Arguments], Sequence[int]]
+    problems: Callable[[Arguments], Iterator[Problem]] = _no_problems
     retired: dict[str, str] = field(default_factory=dict)
     takes_patch: bool = False
-    least_patch: int = 1  # of the longest side
+    least_patch: int = 1
+    convolutional: bool = False
 
 
-def _unetr_problems(arguments: Arguments) -> Iterator[tuple[str, str]]:
-    hidden, heads = arguments.get("hidden_size", 768), arguments.get("num_heads", 12)
-    if hidden % heads:
-        fitting = min((n for n in range(1, 65) if hidden % n == 0), key=lambda n: abs(n - heads))
-        yield (
-            "num_heads" if "num_heads" in arguments else "hidden_size",
-            f"{heads} attention heads don't divide hidden_size {hidden}; num_heads: {fitting} would. "
-            "num_heads has nothing to do with the number of classes.",
-        )
+def _unetr_problems(arguments: Arguments) -> Iterator[Problem]:
+    hidden = arguments.get("hidden_size", 768)
+    heads = arguments.get("num_heads", 12)
+    if hidden % heads == 0:
+        return
+    divisors = [count for count in range(1, 65) if hidden % count == 0]
+    nearest = min(divisors, key=lambda count: abs(count - heads))
+    yield Problem(
+        "num_heads" if "num_heads" in arguments else "hidden_size",
+        f"{heads} attention heads don't divide hidden_size {hidden}; num_heads: {nearest} would. "
+        "num_heads has nothing to do with the number of classes.",
+    )
 
 
-def _swinunetr_problems(arguments: Arguments) -> Iterator[tuple[str, str]]:
+def _swinunetr_problems(arguments: Arguments) -> Iterator[Problem]:
     if arguments.get("feature_size", 24) % 12:
-        yield "feature_size", "must be a multiple of 12."
+        yield Problem("feature_size", "must be a multiple of 12.")
     if arguments.get("patch_size", 2) != 2:
-        yield "patch_size", "this is SwinUNETR's token size. The crop is the top-level patch_size."
+        yield Problem("patch_size", "this is SwinUNETR's token size. The crop is the top-level patch_size.")
+
+
+def _mednext_problems(arguments: Arguments) -> Iterator[Problem]:
+    down = len(arguments.get("blocks_down", range(4)))
+    up = len(arguments.get("blocks_up", range(4)))
+    if down != up:
+        yield Problem(
+            "blocks_up" if "blocks_up" in arguments else "blocks_down",
+            f"blocks_down has {down} levels and blocks_up has {up}. Give both the same number.",
+        )
+    if arguments.get("kernel_size", 7) % 2 == 0:
+        yield Problem("kernel_size", "must be odd, such as 3 or 5.")
+    if arguments.get("norm_type", "group") != "group":
+        yield Problem("norm_type", "must be group. MONAI's other norm fits only feature maps of the kernel's size.")
+
+
+def _mednext_divisor(arguments: Arguments) -> list[int]:
+    halvings = len(arguments.get("blocks_down", range(4)))
+    return [2**halvings] * 3
+
+
+def _segresnet_divisor(arguments: Arguments) -> list[int]:
+    halvings = len(arguments.get("blocks_down", range(4))) - 1
+    return [2**halvings] * 3
 
 
 def _dynunet_divisor(arguments: Arguments) -> list[int]:
-    strides = [[stride] * 3 if isinstance(stride, int) else stride for stride in arguments.get("strides", [])]
-    return [math.prod(stride[axis] for stride in strides) for axis in range(3)]
+    strides = []
+    for stride in arguments.get("strides", []):
+        strides.append([stride] * 3 if isinstance(stride, int) else stride)
+    return [math.prod(stride[axis] for stride in strides) for axis in AXES]
 
 
 def dynunet_shape(patch: Sequence[int], spacing: Sequence[float], arguments: Arguments) -> Arguments:
-    """nnU-Net's rule: halve the finest axes until they are short, with flat kernels along thick ones."""
-    sizes, spacings = [float(size) for size in patch], list(spacing)
-    strides, kernels = [[1, 1, 1]], [[3 if step < 2 * min(spacing) else 1 for step in spacing]]
-    while len(strides) < len(arguments.get("filters") or range(6)):
-        long_enough = [axis for axis in range(3) if sizes[axis] >= 8]
-        if not long_enough and len(strides) >= 3:  # DynUNet has no fewer levels
-            break
-        finest = min((spacings[axis] for axis in long_enough), default=0)
-        strides.append([2 if axis in long_enough and spacings[axis] < 2 * finest else 1 for axis in range(3)])
-        sizes = [size / stride for size, stride in zip(sizes, strides[-1], strict=True)]
-        spacings = [step * stride for step, stride in zip(spacings, strides[-1], strict=True)]
-        kernels.append([3 if kernels[-1][a] == 3 or spacings[a] < 2 * min(spacings) else 1 for a in range(3)])
+    """DynUNet's kernels and strides by nnU-Net's rule.
+
+    Each level halves the finest axes until they are short. Kernels are flat along an axis while it is thick.
+    """
     if "strides" in arguments:
-        strides, kernels = arguments["strides"], [[3, 3, 3]] * len(arguments["strides"])
+        strides = arguments["strides"]
+        return {"kernel_size": [[3, 3, 3]] * len(strides), "strides": strides, "upsample_kernel_size": strides[1:]}
+
+    most_levels = len(arguments.get("filters") or range(DYNUNET_MOST_LEVELS))
+    sizes = [float(size) for size in patch]
+    spacing = list(spacing)
+    strides = [[1, 1, 1]]
+    kernels = [_widened([1, 1, 1], spacing)]
+    while len(strides) < most_levels:
+        long_axes = [axis for axis in AXES if sizes[axis] >= SHORTEST_TO_HALVE]
+        if not long_axes and len(strides) >= DYNUNET_FEWEST_LEVELS:
+            break
+        finest = min((spacing[axis] for axis in long_axes), default=0)
+        stride = [1, 1, 1]
+        for axis in long_axes:
+            if spacing[axis] < 2 * finest:
+                stride[axis] = 2
+                sizes[axis] /= 2
+                spacing[axis] *= 2
+        strides.append(stride)
+        kernels.append(_widened(kernels[-1], spacing))
     return {"kernel_size": kernels, "strides": strides, "upsample_kernel_size": strides[1:]}
+
+
+def _widened(kernel: list[int], spacing: list[float]) -> list[int]:
+    """The kernel, with a size of 3 along each axis that is not thick."""
+    widened = list(kernel)
+    for axis in AXES:
+        if spacing[axis] < 2 * min(spacing):
+            widened[axis] = 3
+    return widened
 
 
 NETWORKS = {
@@ -92,10 +165,20 @@ NETWORKS = {
         "kernel_size strides upsample_kernel_size filters dropout norm_name act_name deep_supervision "
         "deep_supr_num res_block trans_bias deep_supr_output",
         divisor=_dynunet_divisor,
+        convolutional=True,
     ),
     "segresnet": Network(
         "SegResNet",
         "init_filters dropout_prob act norm norm_name num_groups use_conv_final blocks_down blocks_up upsample_mode",
-        divisor=lambda arguments: [2 ** (len(arguments.get("blocks_down", range(4))) - 1)] * 3,
+        divisor=_segresnet_divisor,
+        convolutional=True,
+    ),
+    "mednext": Network(
+        "MedNeXt",
+        "init_filters encoder_expansion_ratio decoder_expansion_ratio bottleneck_expansion_ratio kernel_size "
+        "deep_supervision use_residual_connection blocks_down blocks_bottleneck blocks_up norm_type global_resp_norm",
+        divisor=_mednext_divisor,
+        problems=_mednext_problems,
+        convolutional=True,
     ),
 }
