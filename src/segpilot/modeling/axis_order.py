@@ -73,7 +73,7 @@ class _TurnedConv3d(torch.nn.Conv3d):
         # torch 2.13's bf16 gives wrong weight gradients where the input is shorter than the kernel.
         if self.training and any(np.less(input.shape[2:], weight.shape[2:])):
             with torch.autocast("cpu", enabled=False):
-                return convolve(input.float())
+                return convolve(input.to(weight.dtype))
         return convolve(input)
 
 
