@@ -1,6 +1,7 @@
 """Training batches. Each is a pure function of (seed, step, rank), which is what makes resuming exact."""
 
 import itertools
+import logging
 import threading
 from collections.abc import Generator, Sequence
 from contextlib import closing
@@ -12,32 +13,41 @@ import torch
 from monai.transforms import Compose
 
 from segpilot.config import Config
-from segpilot.config.resolver import resolve
 from segpilot.errors import ConfigError
 from segpilot.parallel import prefetch, usable_cores
+from segpilot.transforms.batch_augment import BatchAugment
 from segpilot.transforms.cache import CachedCase
 from segpilot.transforms.configured import build_transforms, run
 from segpilot.transforms.patches import RandPatchd
+from segpilot.transforms.swallowed import swallowed_arguments
 from segpilot.transforms.transfer import Batch, copy_ahead
 from segpilot.volumes.labels import IGNORED, LabelMap, allowed
 
 MAX_LOADER_THREADS = 8
+BATCH_AUGMENT_STREAM = 2  # sets its seeds apart from those of the patches, and of dropout
+
+log = logging.getLogger(__name__)
 
 
 def augmentation(config: Config) -> Compose:
     """The dictionary transforms that make one patch of a cached case: the crop, and then the config's `augment`."""
-    crop = RandPatchd(
-        resolve(config).crop["patch_size"],
-        config.preprocess.spacing or (1, 1, 1),
-        config.train.foreground_share,
-        config.train.balance_classes,
-    )
-    return Compose([crop, *build_transforms("augment", config.augment)])
+    return Compose([RandPatchd.from_config(config), *build_transforms("augment", config.augment)])
 
 
-def check_augmentation(config: Config) -> None:
-    """Raise a ConfigError for a wrong name or argument in `augment` or `batch_augment`. It needs no data."""
+def check_augmentation(config: Config, resuming: bool = False) -> None:
+    """Raise a ConfigError for a wrong name or argument among the config's transforms. It needs no data.
+
+    Args:
+        config: The run's config.
+        resuming: Whether the run has a checkpoint. It then goes on as it began, even with an argument that
+            MONAI ignores.
+    """
     augmentation(config)
+    BatchAugment(config)
+    for message in swallowed_arguments(config):
+        if not resuming:
+            raise ConfigError(message)
+        log.warning("%s The run goes on as it began.", message)
 
 
 class Batches:
@@ -77,6 +87,7 @@ class Batches:
         self.debug = debug
         # MPS lacks float64, which MONAI's transforms use, and parts of grid_sample. It shares the CPU's memory.
         self._augment_device = torch.device("cpu") if device.type == "mps" else device
+        self._batch_augment = BatchAugment(config)
         self._lowest_label = IGNORED if LabelMap.of(config).ignores else 0
         self._per_thread = threading.local()
         self._held_volumes: dict[str, dict[str, torch.Tensor]] = {}
@@ -121,6 +132,10 @@ class Batches:
         return Batch(self._stack(images), self._stack(labels), [case.name for case in cases])
 
     def _finish(self, batch: Batch, index: int) -> Batch:
+        batch = self._batch_augment(batch, seed_for(self.config.seed, index, self.rank, BATCH_AUGMENT_STREAM))
+        if self._batch_augment.may_spoil_labels:
+            label = self._checked_label(batch.label, "batch_augment", " or ".join(batch.cases))
+            batch = Batch(batch.image, label, batch.cases)
         return batch.to(self.device)
 
     def _cases_of(self, index: int) -> list[CachedCase]:

@@ -1,0 +1,16 @@
+"""Cached cases and batches of the tiny data set."""
+
+import torch
+
+from builders import preflight
+from segpilot.transforms.batches import Batches
+from segpilot.transforms.cache import cached
+
+
+def cache(report):
+    return [cached(entry.case, entry.facts.digests, report.config) for entry in report.survey.scanned]
+
+
+def batches(rank=0, ranks=1, device="cpu", **changes):
+    report = preflight(**changes)
+    return Batches(report.config, cache(report), torch.device(device), rank, ranks)
