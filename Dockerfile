@@ -1,12 +1,17 @@
 # GPU training. torch's Linux wheels bring CUDA with them; the host needs the NVIDIA driver and container toolkit.
 FROM python:3.11-slim
 
+# The build of torch: cu130 needs driver 580 and Turing or newer. For an older driver or GPU, use
+# `docker build --build-arg CUDA=cu126 .`, and for no GPU, CUDA=cpu.
+ARG CUDA=cu130
+
 ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1 NVIDIA_DRIVER_CAPABILITIES=compute,utility
 WORKDIR /app
 
 # The dependencies have a layer of their own, which a change to the code leaves alone.
 COPY pyproject.toml constraints.txt ./
 RUN python -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; print(*p['dependencies'], *p['optional-dependencies']['formats'], sep='\n')" > requirements.txt \
+    && pip install --no-cache-dir --index-url "https://download.pytorch.org/whl/${CUDA}" "$(grep '^torch==' constraints.txt)" \
     && pip install --no-cache-dir -c constraints.txt -r requirements.txt
 
 COPY README.md LICENSE ./
