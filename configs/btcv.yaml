@@ -15,12 +15,12 @@ preprocess:
 
 patch_size: [96, 96, 96]
 
-augment:
-  - {name: RandFlipd, spatial_axis: 0, prob: 0.1}
-  - {name: RandFlipd, spatial_axis: 1, prob: 0.1}
-  - {name: RandFlipd, spatial_axis: 2, prob: 0.1}
-  - {name: RandRotate90d, max_k: 3, prob: 0.1}
-  - {name: RandShiftIntensityd, offsets: 0.1, prob: 0.5}
+batch_augment: # on the GPU; any dictionary transform of MONAI's, or your own, can go under `augment`
+  - {name: RandFlip, spatial_axis: 0, prob: 0.1}
+  - {name: RandFlip, spatial_axis: 1, prob: 0.1}
+  - {name: RandFlip, spatial_axis: 2, prob: 0.1}
+  - {name: RandRotate90, max_k: 3, prob: 0.1}
+  - {name: RandShiftIntensity, offsets: 0.1, prob: 0.5}
 
 model:
   name: unetr

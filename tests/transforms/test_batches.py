@@ -7,9 +7,10 @@ import torch
 from monai import transforms as mt
 
 from batch_builders import batches, cache
-from builders import preflight, with_voxel, write_dataset
+from builders import REPOSITORY, preflight, with_voxel, write_dataset
+from segpilot.config import load_config
 from segpilot.errors import ConfigError
-from segpilot.transforms.batches import Batches
+from segpilot.transforms.batches import Batches, check_augmentation
 
 
 def test_a_batch_depends_on_seed_step_and_rank_alone(config):
@@ -82,3 +83,11 @@ def test_a_closed_stream_leaves_no_threads_and_torchs_thread_count_as_it_was(con
     finally:
         torch.set_num_threads(torch_threads)
     assert counts == [2]
+
+
+def test_a_config_that_extends_a_recipe_is_told_when_it_augments_twice(caplog):
+    recipe = REPOSITORY / "configs/btcv_dynunet.yaml"
+    check_augmentation(load_config(recipe, ["augment=[RandGibbsNoised]"]))
+    assert not caplog.text
+    check_augmentation(load_config(recipe, ["augment=[RandAffined]"]))
+    assert "Both augment and batch_augment have RandAffined" in caplog.text

@@ -15,6 +15,7 @@ from monai.transforms import Compose
 from segpilot.config import Config
 from segpilot.errors import ConfigError
 from segpilot.parallel import prefetch, usable_cores
+from segpilot.text import listed
 from segpilot.transforms.batch_augment import BatchAugment
 from segpilot.transforms.cache import CachedCase
 from segpilot.transforms.configured import build_transforms, run
@@ -48,6 +49,14 @@ def check_augmentation(config: Config, resuming: bool = False) -> None:
         if not resuming:
             raise ConfigError(message)
         log.warning("%s The run goes on as it began.", message)
+    batch_names = {entry.name.lower().removesuffix("d") for entry in config.batch_augment}
+    twice = sorted({entry.name for entry in config.augment if entry.name.lower().removesuffix("d") in batch_names})
+    if twice:
+        log.warning(
+            "Both augment and batch_augment have %s, and both are applied. If batch_augment comes from a config "
+            "that yours extends, `batch_augment: []` switches it off.",
+            listed(twice),
+        )
 
 
 class Batches:
