@@ -1,104 +1,200 @@
-"""Network width, patch and batch, for a memory budget and, if given, a time."""
+"""Climb the ladder of sizes as far as the memory and the minutes allow."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from segpilot.config import Config
-from segpilot.config.resolver import nearest_patch, resolve
-from segpilot.config.schema import DEFAULT_STEPS, Component
+from segpilot.config.schema import DEFAULT_STEPS
 from segpilot.config.yaml_text import Entry
+from segpilot.datasets.cases import Part
 from segpilot.errors import ConfigError
-from segpilot.volumes.grid import format_shape
+from segpilot.planning import recipe
+from segpilot.planning.anatomy import Anatomy
+from segpilot.planning.candidates import Candidate, fit_rung, size_entries
+from segpilot.planning.draft import Entries, as_config
+from segpilot.planning.sizes import Rung, slice_ladder, volume_ladder
+from segpilot.planning.timing import Measurement, Timetable, Workload, make_timetable
+from segpilot.preflight.survey import Survey
 
-LEAST_STEPS = 2000  # with fewer, a smaller network that gets more steps does better
-BATCH_SIZE = 2  # memory is better spent on the patch
+Trial = Callable[[Config, Survey], Measurement]  # training.trial.measure; planning itself can't import torch
+MEMORY_TRIALS = 3
 
 
 @dataclass(frozen=True)
-class Size:
-    arguments: dict[str, Any]
-    bytes_per_voxel: int  # of a patch: the activations that fp32 saves for the backward pass, and a third more
-    fixed_gb: float  # weights, optimiser and workspace
-    lr: float
+class Budget:
+    """What a run may use.
+
+    Args:
+        model: A key of WIDTHS.
+        memory_gb: The GPU's memory.
+        minutes: The time for the whole `train` command, or None for a run of a fixed number of steps.
+        trial: Measures a config on this machine. It is needed with `minutes`; without, it checks the memory.
+    """
+
+    model: str
+    memory_gb: float
+    minutes: float | None = None
+    trial: Trial | None = None
 
 
-def _dynunet(width: int) -> dict[str, Any]:
-    return {"filters": [min(width * 2**level, 320) for level in range(6)], "res_block": True}
+@dataclass(frozen=True)
+class Sizing:
+    """A candidate, with what is known of its cost."""
+
+    candidate: Candidate
+    measured: Measurement | None = None
+    timetable: Timetable | None = None
 
 
-def _unetr(features: int, hidden: int, mlp: int, heads: int) -> dict[str, Any]:
-    sizes = {"feature_size": features, "hidden_size": hidden, "mlp_dim": mlp, "num_heads": heads}
-    return sizes | {"proj_type": "perceptron"}
+class Sizer:
+    """Chooses the spacing, the patch, the network and the length of the run.
+
+    Args:
+        entries: The keys that describe the data set.
+        survey: The data set's facts under those keys, at the scans' own spacing.
+        anatomy: The size of the scans and their structures.
+        budget: What the run may use.
+        coarsest: A limit on the spacing, in mm.
+    """
+
+    def __init__(
+        self, entries: Entries, survey: Survey, anatomy: Anatomy, budget: Budget, coarsest: float = math.inf
+    ) -> None:
+        self.entries = entries
+        self.survey = survey
+        self.anatomy = anatomy
+        self.budget = budget
+        self.coarsest = coarsest
+
+    def choose(self) -> Sizing:
+        chosen = self._largest_in_time() if self.budget.minutes else self._largest_in_memory()
+        if chosen is None:
+            raise ConfigError(
+                f"--memory: even the smallest {self.budget.model} doesn't fit in {self.budget.memory_gb:g} GB, or in "
+                "what is free on this machine. Give more memory, or choose another --model."
+            )
+        return chosen
+
+    def _largest_in_memory(self) -> Sizing | None:
+        for candidate in reversed(list(self._candidates())):
+            if sizing := self._tried(candidate):
+                return sizing
+        return None
+
+    def _largest_in_time(self) -> Sizing | None:
+        chosen = None
+        for candidate in self._candidates():
+            if chosen and self._is_hopeless(candidate, chosen):
+                break
+            sizing = self._tried(candidate)
+            if sizing is None or sizing.timetable is None:
+                break
+            if chosen and sizing.timetable.steps < candidate.rung.least_steps:
+                break
+            chosen = sizing
+        return chosen
+
+    @staticmethod
+    def _is_hopeless(candidate: Candidate, below: Sizing) -> bool:
+        """Whether it gets too few steps even if a step takes no longer than on the rung below."""
+        return below.timetable is not None and below.timetable.steps < candidate.rung.least_steps
+
+    def _ladder(self) -> list[Rung]:
+        if self.budget.model == "dynunet":
+            on_slices = self._fit(slice_ladder()[1], math.inf)
+            if on_slices and on_slices.geometry.has_thick_slices:
+                return slice_ladder()
+        return volume_ladder(self.budget.model)
+
+    def _candidates(self) -> Iterator[Candidate]:
+        """From the smallest up. A wider network for which the memory would force a smaller patch is left out."""
+        below = None
+        for rung in self._ladder():
+            candidate = self._fit(rung, self.budget.memory_gb)
+            if candidate is None:
+                continue
+            if below and (candidate.is_like(below) or self._loses_view(candidate, below)):
+                continue
+            below = candidate
+            yield candidate
+
+    def _loses_view(self, candidate: Candidate, below: Candidate) -> bool:
+        unlimited = self._fit(candidate.rung, math.inf)
+        short_of_memory = unlimited is not None and candidate.patch_voxels < unlimited.patch_voxels
+        return short_of_memory and candidate.patch_voxels < 0.6 * below.patch_voxels
+
+    def _fit(self, rung: Rung, memory_gb: float) -> Candidate | None:
+        return fit_rung(self.survey.config, self.budget.model, rung, self.anatomy, memory_gb, self.coarsest)
+
+    def _tried(self, candidate: Candidate) -> Sizing | None:
+        """Measure a candidate, and shrink it while its real peak is above the memory. None if it doesn't fit."""
+        budget = self.budget
+        if budget.trial is None:
+            return Sizing(candidate)
+        for _ in range(MEMORY_TRIALS):
+            config = as_config(self.entries | self._recipe(candidate))
+            measured = budget.trial(config, self.survey)
+            if math.isinf(measured.step_seconds):
+                share_that_fits = 0.7
+            elif measured.peak_gb and measured.peak_gb > budget.memory_gb:
+                share_that_fits = 0.95 * budget.memory_gb / measured.peak_gb
+            elif budget.minutes:
+                return Sizing(candidate, measured, make_timetable(config, self._workload(), measured, budget.minutes))
+            else:
+                return Sizing(candidate, measured)
+            smaller = self._fit(candidate.rung, share_that_fits * candidate.estimated_gb)
+            if smaller is None:
+                break
+            candidate = smaller
+        return None
+
+    def _workload(self) -> Workload:
+        return Workload(self._case_sizes("training"), self._case_sizes("validation"))
+
+    def _case_sizes(self, part: Part) -> list[np.ndarray]:
+        return [facts.target_shape * self.anatomy.spacing for case, facts in self.survey.imaged if case.part == part]
+
+    def _recipe(self, candidate: Candidate) -> Entries:
+        entries = size_entries(candidate, self.anatomy)
+        entries |= recipe.augmentation(self.survey, self.anatomy, candidate.geometry)
+        entries["loss"] = recipe.loss(self.survey, self.anatomy, candidate.geometry)
+        return entries | recipe.training()
+
+    def entries_for(self, sizing: Sizing) -> Entries:
+        """The whole config."""
+        entries = self.entries | _length_entries(sizing, self.budget) | self._recipe(sizing.candidate)
+        entries["model"] = Entry(entries["model"].value, _describe_model(sizing, self.budget))
+        if sizing.timetable and sizing.timetable.overlap < 0.5:
+            entries["inference.overlap"] = Entry(sizing.timetable.overlap, "Fewer windows leave more time to train.")
+        if sizing.timetable and not sizing.timetable.mirror:
+            entries.pop("inference.mirror", None)
+        return entries
 
 
-SIZES = {  # small, medium and full
-    "unetr": (
-        Size(_unetr(8, 96, 192, 4), 700, 1.0, 3e-3),
-        Size(_unetr(16, 96, 192, 4), 1400, 1.0, 3e-3),
-        Size(_unetr(16, 768, 3072, 12), 1500, 2.5, 1e-4),
-    ),
-    "swinunetr": (
-        Size({"feature_size": 12}, 4000, 1.0, 1e-3),
-        Size({"feature_size": 24}, 5000, 1.3, 5e-4),
-        Size({"feature_size": 48}, 7000, 2.0, 2e-4),
-    ),
-    "dynunet": (
-        Size(_dynunet(8), 700, 1.0, 3e-3),
-        Size(_dynunet(16), 1300, 1.2, 3e-3),
-        Size(_dynunet(32), 2500, 1.5, 1e-3),
-    ),
-    "segresnet": (
-        Size({"init_filters": 8}, 700, 1.0, 3e-3),
-        Size({"init_filters": 16}, 1300, 1.1, 2e-3),
-        Size({"init_filters": 32}, 2500, 1.3, 1e-3),
-    ),
-}
-_LADDER = ((0, 32**3), (1, 40**3), (1, 64**3), (1, 96**3), (2, 128**3))  # a size, and its patch's voxels at most
-
-
-def choose(
-    config: Config, shape: Sequence[float], memory_gb: float, seconds_per_step: Callable[[Config], float]
-) -> dict[str, Entry]:
-    """The largest that fits in memory and, with train.max_minutes, gets enough steps. `shape` is a usual scan's."""
-    minutes = config.train.max_minutes
-    chosen: tuple[Config, Size, float] | None = None
-    for index, most_voxels in _LADDER:
-        size = SIZES[config.model.name][index]
-        candidate = _fitted(config, size, shape, most_voxels, memory_gb)
-        if candidate is None or (chosen and candidate == chosen[0]):
-            continue
-        steps = 60 * minutes / seconds_per_step(candidate) if minutes else DEFAULT_STEPS
-        if steps >= LEAST_STEPS or (steps and not chosen):
-            chosen = candidate, size, steps
-        if steps < LEAST_STEPS:
-            break
-    if chosen is None:
-        raise ConfigError(f"--memory: {config.model.name} doesn't fit in {memory_gb:g} GB, or on this machine.")
-    config, size, steps = chosen
-    in_time = f" and gets about {steps:,.0f} steps in {minutes:g} minutes here" if minutes else ""
-    model = config.model.model_dump()
-    if "filters" in model:
-        model["filters"] = model["filters"][: len(resolve(config).network["strides"])]
+def _length_entries(sizing: Sizing, budget: Budget) -> Entries:
+    timetable = sizing.timetable
+    if timetable is None:
+        return {
+            "train.steps": Entry(DEFAULT_STEPS, "This suits a GPU. `init --minutes` sizes a run to a time."),
+            "train.val_every": Entry(1000, "Seldom enough to cost little of the run."),
+        }
     return {
-        "patch_size": Entry(
-            [*config.patch_size], f"As much of a usual scan ({format_shape(shape)} voxels) as there is room for."
+        "train.max_minutes": Entry(
+            float(f"{timetable.training_seconds / 60:.3g}"),
+            f"You asked for {budget.minutes:g} minutes in all. Starting, caching, and predicting and scoring at the "
+            f"end take about {timetable.other_seconds:.0f} seconds here. The schedule ends on time.",
         ),
-        "model": Entry(model, f"The largest that fits in {memory_gb:g} GB{in_time}."),
-        "optimizer": Entry({"name": "AdamW", "lr": size.lr, "weight_decay": 0.01}, "A rate for this width."),
-        "train.batch_size": Entry(BATCH_SIZE, "Memory is better spent on a larger patch than on a larger batch."),
+        "train.val_every": Entry(timetable.val_every, "Seldom enough to cost little of the run."),
     }
 
 
-def _fitted(config: Config, size: Size, shape: Sequence[float], most_voxels: float, memory_gb: float) -> Config | None:
-    model, train = Component(name=config.model.name, **size.arguments), config.train
-    config = config.model_copy(update={"model": model, "train": train.model_copy(update={"batch_size": BATCH_SIZE})})
-    per_voxel = BATCH_SIZE * (size.bytes_per_voxel + 30 * config.num_classes)  # the loss holds several copies
-    in_memory = (memory_gb - size.fixed_gb) * 1e9 / per_voxel
-    wanted, spacing = np.array(shape, float), np.array(config.preprocess.spacing)
-    while math.prod(patch := nearest_patch(config, wanted.tolist())) > min(most_voxels, in_memory) and wanted.max() > 8:
-        wanted[np.argmax(wanted * spacing * (wanted > 8))] *= 0.97  # towards a cube in millimetres
-    return config.model_copy(update={"patch_size": patch}) if math.prod(patch) <= in_memory else None
+def _describe_model(sizing: Sizing, budget: Budget) -> str:
+    description = f"The largest that fits in {budget.memory_gb:g} GB"
+    if sizing.timetable:
+        description += f" and gets about {sizing.timetable.steps:,} steps in {budget.minutes:g} minutes here"
+    if sizing.measured and sizing.measured.peak_gb:
+        return f"{description}. A step took {sizing.measured.peak_gb:.1f} GB on this machine's GPU."
+    return f"{description}. A step is expected to take {sizing.candidate.estimated_gb:.1f} GB on a GPU."

@@ -1,0 +1,191 @@
+"""Look at a data set, and write a config for it."""
+
+import logging
+import math
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from segpilot.config import Config
+from segpilot.config.yaml_text import inline
+from segpilot.errors import ConfigError, SegpilotError
+from segpilot.files import write_text
+from segpilot.guard import Guard
+from segpilot.planning.draft import Source, as_config, as_text
+from segpilot.planning.planner import Planned, make_plan
+from segpilot.planning.sizes import WIDTHS
+from segpilot.planning.sizing import Budget, Trial
+from segpilot.preflight.run import Report
+from segpilot.progress import Progress, silent
+from segpilot.text import did_you_mean, listed
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A planned config.
+
+    Args:
+        path: The file that was written, if one was asked for.
+        text: The config as YAML, with the reason for each key.
+        config: The same, as `load_config` gives it.
+        report: The preflight's report on it. Unless `report.ok`, it won't train until the errors are cured.
+        assumptions: The keys that rest on an assumption which the user should check, each with that assumption.
+        steps: How many steps the run is expected to make.
+        estimated_gb: The GPU memory that a step is expected to take.
+        measured_gb: What a step really took, if there is a GPU.
+    """
+
+    path: Path | None
+    text: str
+    config: Config
+    report: Report
+    assumptions: list[str]
+    steps: int
+    estimated_gb: float
+    measured_gb: float | None
+
+
+def plan(
+    folder: str | Path,
+    out: str | Path | None = None,
+    *,
+    model: str = "unetr",
+    modality: str | Sequence[str] | None = None,
+    images: str | Sequence[str] | None = None,
+    labels: str | None = None,
+    minutes: float | None = None,
+    memory: float = 10,
+    progress: Progress = silent,
+) -> Plan:
+    """Plan a config from a data set's facts, as `segpilot init` does.
+
+    Args:
+        folder: The data set.
+        out: The config file to write. It must not exist yet.
+        model: unetr, swinunetr, dynunet, segresnet or mednext.
+        modality: What each channel is, such as "CT" or ["T1", "T2"], if the data set doesn't say.
+        images: The patterns of `data.images`, one for each channel, if the layout isn't found by itself.
+        labels: The pattern of `data.labels`.
+        minutes: How long the whole `train` command may take on this machine. Without it, the plan is for a GPU.
+        memory: The GPU's memory in GB.
+        progress: Is told how many cases are checked.
+
+    Raises:
+        SegpilotError: If there is no training case to plan from, or an argument is wrong.
+
+    Example:
+        planned = segpilot.plan("data/mine", "configs/mine.yaml", model="dynunet", modality="CT", minutes=30)
+        segpilot.train(planned.path)
+    """
+    path = None if out is None else Path(out)
+    if path:
+        _check_output(path)
+    source = _source(folder, modality, images, labels)
+    budget = _budget(model, memory, minutes)
+    planned = make_plan(source, budget, progress)
+    _warn_of_overrun(planned, minutes)
+
+    text = as_text(planned.entries)
+    if path:
+        _check_output(path)  # planning takes a while
+        write_text(path, text)
+    config = as_config(planned.entries)
+    sizing = planned.sizing
+    return Plan(
+        path=path,
+        text=text,
+        config=config,
+        report=planned.report,
+        assumptions=_assumptions(planned),
+        steps=sizing.timetable.steps if sizing.timetable else config.train.steps or 0,
+        estimated_gb=sizing.candidate.estimated_gb,
+        measured_gb=sizing.measured.peak_gb if sizing.measured else None,
+    )
+
+
+def _check_output(path: Path) -> None:
+    """No file is replaced, so neither is an input."""
+    Guard().check(path, "--out")
+    if os.path.lexists(path):
+        raise ConfigError(f"{path} exists. Delete it, or choose another --out.")
+
+
+def _source(
+    folder: str | Path, modality: str | Sequence[str] | None, images: str | Sequence[str] | None, labels: str | None
+) -> Source:
+    channels = []
+    for given in _as_list(modality):
+        channels += [name.strip() for name in given.split(",") if name.strip()]
+    patterns = _as_list(images)
+    if bool(patterns) != bool(labels):
+        raise ConfigError(
+            "--images and --labels go together, as in --images '{case}/t1.nii.gz' --labels '{case}/seg.nii.gz'."
+        )
+    if len(patterns) > 1 and channels and len(channels) != len(patterns):
+        raise ConfigError(
+            f"--images has {len(patterns)} patterns, but --modality names {len(channels)}. Give one name for each."
+        )
+    return Source(str(folder), channels, patterns, labels and str(labels))
+
+
+def _as_list(value: str | Sequence[str] | None) -> list[str]:
+    if isinstance(value, str | Path):
+        return [str(value)]
+    return [str(item) for item in value or ()]
+
+
+def _budget(model: str, memory: float, minutes: float | None) -> Budget:
+    name = str(model).lower()
+    if name not in WIDTHS:
+        raise ConfigError(f"--model: init plans for {listed(WIDTHS)}, and not {model}.{did_you_mean(model, WIDTHS)}")
+    _check_positive("--memory", memory)
+    if minutes is None:
+        return Budget(name, memory, trial=_trial_on_gpu())
+    _check_positive("--minutes", minutes)
+    from segpilot.training.trial import measure  # torch takes seconds to load
+
+    return Budget(name, memory, minutes, measure)
+
+
+def _check_positive(option: str, number: object) -> None:
+    if not isinstance(number, int | float) or not 0 < number < math.inf:
+        raise ConfigError(f"{option} must be a number above 0, and not {number!r}.")
+
+
+def _trial_on_gpu() -> Trial | None:
+    """Without minutes, a trial is worth its time only to measure a GPU's memory."""
+    if not shutil.which("nvidia-smi"):
+        return None
+    from segpilot.modeling.devices import choose_device
+    from segpilot.training.trial import measure
+
+    try:
+        device = choose_device("auto")
+    except SegpilotError as error:  # the config may be meant for another machine
+        log.warning("The memory is estimated, and not measured. %s", error)
+        return None
+    return measure if device.type == "cuda" else None
+
+
+def _warn_of_overrun(planned: Planned, minutes: float | None) -> None:
+    timetable = planned.sizing.timetable
+    if minutes and timetable and timetable.minutes > 1.1 * minutes:
+        log.warning(
+            "The train command will take about %.1f minutes, and not %g: starting, caching and scoring alone take "
+            "%.0f seconds here. Give more --minutes for a useful model.",
+            timetable.minutes,
+            minutes,
+            timetable.other_seconds,
+        )
+
+
+def _assumptions(planned: Planned) -> list[str]:
+    assumptions = []
+    for key, entry in planned.entries.items():
+        if "this assumes" in entry.reason or key == "data.group":
+            assumptions.append(f"{key}: {inline(entry.value)}\n  {entry.reason}")
+    return assumptions
