@@ -43,11 +43,16 @@ def _unit_cell_normals() -> np.ndarray:
         outside = set(_CORNERS) - inside
         normals = []
         for group in _connected_groups(min(inside, outside, key=len)):
-            # A polygon that isn't flat can be split in several ways. The published metric takes the largest area.
-            normals += max(_triangulations(_polygon_around(group)), key=_total_area)
+            normals += _normals_around(frozenset(group))
         for index, normal in enumerate(normals):
             table[code, index] = normal
     return table
+
+
+@functools.cache
+def _normals_around(group: frozenset[Corner]) -> list[np.ndarray]:
+    """A polygon that isn't flat can be split in several ways. The published metric has the one of the largest area."""
+    return max(_triangulations(_polygon_around(group)), key=_total_area)
 
 
 def _neighbours(corner: Corner) -> set[Corner]:
@@ -65,7 +70,7 @@ def _connected_groups(corners: set[Corner]) -> list[set[Corner]]:
     return groups
 
 
-def _polygon_around(group: set[Corner]) -> Polygon:
+def _polygon_around(group: frozenset[Corner]) -> Polygon:
     """The middles of the edges that leave `group`, each followed by the other one on the same face of the cell."""
     middles = []
     for corner in sorted(group):

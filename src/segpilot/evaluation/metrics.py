@@ -9,10 +9,11 @@ from scipy import ndimage
 
 from segpilot.config import Config
 from segpilot.config.resolver import class_ids
+from segpilot.evaluation.cropping import crop
 from segpilot.evaluation.lesions import count_lesions
 from segpilot.evaluation.own_metrics import OwnMetric
 from segpilot.evaluation.scores import StructureScores
-from segpilot.evaluation.surfaces import SurfaceScores, score_surfaces
+from segpilot.evaluation.surfaces import SurfaceScores, margins_for, score_surfaces
 from segpilot.volumes.grid import Grid
 from segpilot.volumes.labels import IGNORED
 
@@ -106,21 +107,22 @@ class _Case:
         box = self._box_around(structure)
         predicted = structure.mask_in(self.prediction[box])
         true = structure.mask_in(self.truth[box])
-        in_prediction = int(np.count_nonzero(predicted))
-        in_truth = int(np.count_nonzero(true))
-        in_both = int(np.count_nonzero(predicted & true))
+        masks = crop(predicted, true, margins_for(self.spacing))
+        in_prediction = int(np.count_nonzero(masks.predicted))
+        in_truth = int(np.count_nonzero(masks.true))
+        in_both = int(np.count_nonzero(masks.predicted & masks.true))
         scores = StructureScores(
             id=structure.id,
             name=structure.name,
             truth_ml=in_truth * self.voxel_ml,
             prediction_ml=in_prediction * self.voxel_ml,
-            lesions=count_lesions(predicted, true),
+            lesions=count_lesions(masks.predicted, masks.true),
         )
         if not in_prediction and not in_truth:
             return scores
 
         if in_prediction and in_truth:
-            surfaces = score_surfaces(predicted, true, self.spacing, tolerance_mm)
+            surfaces = score_surfaces(masks, self.spacing, tolerance_mm)
         else:  # missed or invented: the worst that this scan allows, but finite
             diagonal = math.hypot(*(self.spacing * self.truth.shape))
             surfaces = SurfaceScores(surface_dice=0.0, hd95_mm=diagonal, mean_surface_distance_mm=diagonal)

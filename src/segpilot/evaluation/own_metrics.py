@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from segpilot import components
+from segpilot.blame import explaining
 from segpilot.config import Config
 from segpilot.errors import ConfigError
 from segpilot.evaluation.scores import MeanScores
@@ -44,7 +45,7 @@ class OwnMetric:
         return [Path(file)] if file else []
 
     def __call__(self, predicted: np.ndarray, true: np.ndarray, spacing: np.ndarray) -> float | None:
-        with components.explaining(KEY):
+        with explaining(KEY, f"{self.name} failed"):
             result = self.function(predicted, true, spacing)
         if result is None:
             return None

@@ -10,7 +10,9 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from segpilot.config import Config
+from segpilot.config import Config, load_config
+from segpilot.datasets.cases import Case
+from segpilot.datasets.patients import patient_of
 from segpilot.errors import ConfigError
 from segpilot.evaluation.scores import CaseScores, Scores, StructureScores
 from segpilot.evaluation.stored import MAX_BYTES, read_scores_file
@@ -47,7 +49,21 @@ def read_scores(run: Path) -> Scores:
             f"{run} is not the folder of a finished run: it has no metrics.json. `segpilot train --resume` finishes "
             "a run. One with data.fold: all has no validation cases, and so no scores."
         )
-    return read_scores_file(run / "metrics.json")
+    scores = read_scores_file(run / "metrics.json")
+    if scores.surface_dice_by == "voxels":
+        scores = _with_patients(scores, run)
+    return scores
+
+
+def _with_patients(scores: Scores, run: Path) -> Scores:
+    """Release 0.1 stored no patients, but its `data.group` finds them in the cases' names."""
+    try:
+        data = load_config(run / "config.yaml").data
+        patients = [patient_of(Case(case.name, (Path(case.name),)), data) for case in scores.cases]
+    except ConfigError:  # the intervals then say that they take each case for a patient
+        return scores
+    cases = [replace(case, patient=patient) for case, patient in zip(scores.cases, patients, strict=True)]
+    return replace(scores, cases=cases)
 
 
 def pool(runs: Sequence[Path]) -> Scores:

@@ -254,6 +254,8 @@ class Scores:
 def describe_intervals(patients: Sequence[str]) -> str:
     """A sentence on what was resampled, given the patient of each case."""
     count = len(set(patients))
+    if count < 2:
+        return "There are no intervals, since they need at least two patients."
     if count < len(patients):
         return f"The 95% intervals come from resampling the {count:,} patients."
     return f"The 95% intervals come from resampling the {count:,} cases, each taken for a patient of its own."

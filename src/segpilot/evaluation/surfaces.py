@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial import KDTree
 
+from segpilot.evaluation.cropping import Cropped
 from segpilot.evaluation.marching_cubes import CODES, cell_areas, cell_codes
 
 NEARBY_VOXELS = 3  # up to this distance, looking at the neighbours is faster than asking a tree
+POINTS_WORTH_THREADS = 1000
 ROUNDING_MM = 1e-6  # a header's spacing is rounded, which must not put a point at the tolerance beyond it
 
 
@@ -20,27 +22,28 @@ class SurfaceScores:
     mean_surface_distance_mm: float
 
 
-def score_surfaces(predicted: np.ndarray, true: np.ndarray, spacing: np.ndarray, tolerance_mm: float) -> SurfaceScores:
-    """Compare two boolean masks, of which neither is empty."""
-    margins = [(reach + 1, reach + 1) for reach in _reach(spacing)]
-    predicted = np.pad(predicted, margins)
-    true = np.pad(true, margins)
+def margins_for(spacing: np.ndarray) -> np.ndarray:
+    """The empty planes that `score_surfaces` needs around the masks, along each axis."""
+    return _reach(spacing) + 1
 
-    predicted_border = Surface(_border_voxels(predicted), spacing)
-    true_border = Surface(_border_voxels(true), spacing)
+
+def score_surfaces(masks: Cropped, spacing: np.ndarray, tolerance_mm: float) -> SurfaceScores:
+    """Compare two masks, of which neither is empty, and which were cropped with `margins_for(spacing)`."""
+    predicted_border = Surface(_border_voxels(masks.predicted), masks.planes, spacing)
+    true_border = Surface(_border_voxels(masks.true), masks.planes, spacing)
     to_truth = predicted_border.distances_to(true_border)
     to_prediction = true_border.distances_to(predicted_border)
     return SurfaceScores(
-        surface_dice=_surface_dice(predicted, true, spacing, tolerance_mm + ROUNDING_MM),
+        surface_dice=_surface_dice(masks, spacing, tolerance_mm + ROUNDING_MM),
         hd95_mm=float(max(np.percentile(to_truth, 95), np.percentile(to_prediction, 95))),
         mean_surface_distance_mm=float(np.concatenate([to_truth, to_prediction]).mean()),
     )
 
 
-def _surface_dice(predicted: np.ndarray, true: np.ndarray, spacing: np.ndarray, tolerance_mm: float) -> float:
+def _surface_dice(masks: Cropped, spacing: np.ndarray, tolerance_mm: float) -> float:
     """The share of both surfaces' area that lies within the tolerance of the other surface."""
-    codes = [cell_codes(predicted), cell_codes(true)]
-    surfaces = [Surface((cells != 0) & (cells != CODES - 1), spacing) for cells in codes]
+    codes = [cell_codes(masks.predicted), cell_codes(masks.true)]
+    surfaces = [Surface((cells != 0) & (cells != CODES - 1), masks.planes, spacing) for cells in codes]
     area_by_code = cell_areas(spacing)
     close_area = 0.0
     whole_area = 0.0
@@ -62,9 +65,10 @@ def _border_voxels(mask: np.ndarray) -> np.ndarray:
 
 
 class Surface:
-    """Points on a grid. They keep at least `_reach(spacing)` away from its edges, so that all have neighbours."""
+    """Points on a cropped grid. Its margins see to it that all nearby neighbours of a point are on the grid."""
 
-    def __init__(self, mask: np.ndarray, spacing: np.ndarray) -> None:
+    def __init__(self, mask: np.ndarray, planes: list[np.ndarray], spacing: np.ndarray) -> None:
+        self.planes = planes
         self.shape = mask.shape
         self.spacing = spacing
         self.is_point = mask.ravel()
@@ -87,11 +91,13 @@ class Surface:
 
         tree = KDTree(other.positions_mm(other.points), leafsize=32, balanced_tree=False, compact_nodes=False)
         positions = self.positions_mm(self.points[unsettled])
-        distances[unsettled], _ = tree.query(positions, distance_upper_bound=limit_mm, workers=-1)
+        workers = -1 if len(positions) >= POINTS_WORTH_THREADS else 1
+        distances[unsettled], _ = tree.query(positions, distance_upper_bound=limit_mm, workers=workers)
         return distances
 
     def positions_mm(self, points: np.ndarray) -> np.ndarray:
-        return np.stack(np.unravel_index(points, self.shape), axis=1) * self.spacing
+        x, y, z = np.unravel_index(points, self.shape)
+        return np.stack([self.planes[0][x], self.planes[1][y], self.planes[2][z]], axis=1) * self.spacing
 
 
 def _reach(spacing: np.ndarray) -> np.ndarray:

@@ -30,12 +30,18 @@ def _figure(value: float | None, digits: int = 3) -> str:
     return f"{value:,.{digits}f}"
 
 
+def _signed(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:+,.3f}"
+
+
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("segpilot.reports"),
     autoescape=True,
     undefined=jinja2.StrictUndefined,
 )
-_TEMPLATES.filters.update(colour=_css_colour, figure=_figure, counted=counted)
+_TEMPLATES.filters.update(colour=_css_colour, figure=_figure, signed=_signed, counted=counted)
 
 
 def write_page(path: Path, template: str, **content: Any) -> None:
