@@ -121,7 +121,9 @@ def _shared_cases(runs: Sequence[str], scores: Sequence[Scores], warnings: list[
         if unshared:
             extras.append(f"Left out of {run}: {listed(unshared, NAMES_SHOWN)}.")
     if extras:
-        heading = f"The runs do not share all their validation cases, and are compared on {counted(len(shared), 'case')}."
+        heading = (
+            f"The runs do not share all their validation cases, and are compared on {counted(len(shared), 'case')}."
+        )
         warnings.append(" ".join([heading, *extras]))
     return [[cases[name] for name in shared] for cases in by_name]
 
@@ -169,9 +171,7 @@ def _shared_metrics(scores: Sequence[Scores], warnings: list[str]) -> list[str]:
     kinds = {of_run.surface_dice_by for of_run in scores}
     if len(kinds) > 1 or None in kinds:
         metrics.remove("surface_dice")
-        warnings.append(
-            "Surface Dice is not compared: release 0.1 counted voxels, while later releases weigh by area."
-        )
+        warnings.append("Surface Dice is not compared: release 0.1 counted voxels, while later releases weigh by area.")
     elif len({of_run.tolerance_mm for of_run in scores}) > 1:
         metrics.remove("surface_dice")
         warnings.append("Surface Dice is not compared, since the runs differ in evaluation.tolerance_mm.")

@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+from pydantic import ConfigDict
+
 from segpilot.evaluation.statistics import Bootstrap, Interval, mean
 from segpilot.text import counted, listed
 
@@ -137,6 +139,8 @@ class Scores:
         for structure in scores.classes:
             print(structure.name, structure.dice, structure.hd95_mm)
     """
+
+    __pydantic_config__ = ConfigDict(allow_inf_nan=False)  # for reading stored scores
 
     cases: list[CaseScores]
     tolerance_mm: float

@@ -16,13 +16,14 @@ from segpilot.files import read_text
 log = logging.getLogger(__name__)
 
 MAX_BYTES = 2**30
+MAX_VALUE = 1e100  # sums of larger ones could overflow
 _CURE = "`segpilot train --resume` writes a run's scores again, and `segpilot evaluate --json` any others."
 
 
 def read_scores_file(path: Path) -> Scores:
     """The scores that `Scores.as_json` or release 0.1 wrote. The means are taken anew from the cases."""
     try:
-        content = json.loads(read_text(path, MAX_BYTES), parse_constant=_finite, parse_float=_finite)
+        content = json.loads(read_text(path, MAX_BYTES), parse_float=_number)
         scores = _from_json(content)
     except OSError as error:
         raise ConfigError(f"{path} can't be read: {error.strerror}.") from error
@@ -39,8 +40,8 @@ def read_scores_file(path: Path) -> Scores:
     return scores
 
 
-def _finite(text: str) -> float:
-    if not math.isfinite(float(text)):
+def _number(text: str) -> float:
+    if abs(float(text)) > MAX_VALUE:
         raise ValueError(f"{text} is no score")
     return float(text)
 

@@ -1,0 +1,121 @@
+"""The command `compare`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import segpilot
+from builders import read_json, write_config
+from evaluation_builders import line, old_run, save_pairs, scores_of, write_run
+
+DICE = {f"case{number}": (0.3 + number / 20, 0.5) for number in range(10)}
+
+
+def test_a_small_steady_gain_is_clear_although_the_cases_vary_widely(cli):
+    gains = np.linspace(0.01, 0.03, len(DICE))
+    better = {case: (liver + gain, spleen) for (case, (liver, spleen)), gain in zip(DICE.items(), gains, strict=True)}
+    write_run("first", scores_of(DICE))
+    write_run("second", scores_of(dict(reversed(better.items()))), optimizer={"lr": 0.5})
+    text = cli("compare", "first", "second", "--json", "c.json", "--html", "c.html")
+
+    comparison = read_json("c.json")
+    liver = comparison["classes"][0]["metrics"]["dice"][1]
+    assert liver["difference"] == pytest.approx(0.02)
+    assert 0.01 < liver["interval"]["low"] < 0.02 < liver["interval"]["high"] < 0.03
+    assert comparison["mean_dice"][1]["difference"] == pytest.approx(0.01)
+    assert comparison["config"] == [{"key": "optimizer.lr", "values": [0.02, 0.5]}]
+    assert comparison["warnings"] == []
+    page = Path("c.html").read_text(encoding="utf-8")
+    assert all("optimizer.lr" in shown and "+0.020" in shown for shown in (text, page))
+    assert "<strong>+0.020" in page and "<strong>+0.000" not in page
+
+
+def test_a_patient_that_either_run_knows_is_resampled_whole():
+    patients = {case: f"p{index // 5}" for index, case in enumerate(DICE)}
+    write_run("first", scores_of(dict.fromkeys(DICE, (0.0, 0.0))))
+    write_run("second", scores_of(DICE, patients))
+    comparison = segpilot.compare(["first", "second"])
+    interval = comparison.classes[0].metrics["dice"][1].interval
+    assert (interval.low, interval.high) == pytest.approx((0.4, 0.65))  # each patient's own mean
+    assert "the 2 patients" in comparison.method
+
+
+def test_runs_are_compared_on_the_cases_that_all_share(cli):
+    write_run("first", scores_of({"a": (0.5, 0.5), "b": (0.7, 0.7), "c": (0.0, 0.0)}))
+    write_run("second", scores_of({"a": (0.6, 0.6), "b": (0.8, 0.8), "c": (0.0, 0.0)}))
+    write_run("third", scores_of({"a": (0.2, 0.2), "b": (0.4, 0.4), "d": (1.0, 1.0)}))
+    comparison = segpilot.compare("first", "second", "third")
+    assert [result.mean for result in comparison.mean_dice] == pytest.approx([0.6, 0.7, 0.3])
+    assert comparison.mean_dice[2].difference == pytest.approx(-0.3)
+    assert comparison.unshared_cases == [["c"], ["c"], ["d"]]
+    assert "do not share all their validation cases" in cli("compare", "first", "third")
+    write_run("fourth", scores_of({"e": (1, 1)}))
+    assert "do not share any validation case" in cli("compare", "first", "fourth", status=1)
+
+
+def test_cross_validated_runs_are_pooled():
+    for run, gain in ("first", 0), ("second", 0.1):
+        for fold, case in enumerate("ab"):
+            scores = scores_of({case: (fold / 2 + gain, 0.5)})
+            write_run(f"{run}/fold_{fold}", scores, data={"fold": fold}, train={"steps": 5 + fold * bool(gain)})
+    comparison = segpilot.compare("first", "second")
+    assert [result.mean for result in comparison.classes[0].metrics["dice"]] == pytest.approx([0.25, 0.35])
+    assert [(entry.key, entry.values) for entry in comparison.config] == [
+        ("train.steps", [5, {"fold_0": 5, "fold_1": 6}])
+    ]
+    Path("second/fold_1/metrics.json").unlink()
+    with pytest.raises(segpilot.SegpilotError, match="fold_1 is not the folder of a finished run"):
+        segpilot.compare("first", "second")
+
+
+def test_classes_are_matched_by_name():
+    write_run("first", scores_of({"a": (0.9, 0.5)}))
+    write_run("second", scores_of({"a": (0.7, 0.1)}, names=("spleen", "kidney")))
+    comparison = segpilot.compare("first", "second", html="c.html")
+    assert [structure.name for structure in comparison.classes] == ["spleen"]
+    assert comparison.mean_dice[1].difference == pytest.approx(0.2)
+    assert "second has spleen and kidney" in comparison.warnings[0]
+    write_run("third", scores_of({"a": (0.7, 0.1)}, names=("x", "y")))
+    with pytest.raises(segpilot.SegpilotError, match="share no class"):
+        segpilot.compare("first", "third")
+
+
+def test_surface_dice_of_another_kind_or_tolerance_is_not_compared():
+    scores = scores_of({"case3": (0.5, 0.5)})
+    write_run("new", scores)
+    write_run("narrow", replace(scores, tolerance_mm=1.0))
+    for other, cause in (old_run(), "release 0.1 counted voxels"), ("narrow", "evaluation.tolerance_mm"):
+        comparison = segpilot.compare("new", other)
+        assert "surface_dice" not in comparison.classes[0].metrics
+        assert cause in comparison.warnings[0]
+
+
+def test_a_structure_that_only_one_run_invents_counts_against_it():
+    save_pairs(a=(line(1, 2), line(1, 2)), b=(line(1, 0), line(1, 0)))
+    segpilot.evaluate("pred", "truth", num_classes=3, json="first.json")
+    save_pairs(b=(line(1, 2), line(1, 0)))
+    segpilot.evaluate("pred", "truth", num_classes=3, json="second.json")
+    segpilot.evaluate("pred", "truth", config=write_config(labels={"annotated": {"b": [1]}}), json="partial.json")
+    comparison = segpilot.compare("first.json", "second.json")
+    assert (comparison.classes[1].metrics["dice"][1].difference, comparison.config) == (-0.5, None)
+    assert segpilot.compare("second.json", "partial.json").mean_dice[1].difference == 0
+
+
+def test_other_true_masks_under_one_name_are_pointed_out():
+    save_pairs(a=(line(1, 1), line(1, 1)), b=(line(1, 1), line(1, 1)))
+    segpilot.evaluate("pred", "truth", num_classes=2, json="first.json")
+    save_pairs(b=(line(1, 1), line(1, 0)))
+    segpilot.evaluate("pred", "truth", num_classes=2, json="second.json")
+    assert "different true masks of b:" in segpilot.compare("first.json", "second.json").warnings[0]
+
+
+def test_mistakes_get_a_message_and_cost_no_file(cli):
+    write_run("first", scores_of(DICE))
+    write_run("second/fold_0", scores_of(DICE))
+    assert "at least two runs" in cli("compare", "first", status=2)
+    for file in "first/metrics.json", "second/fold_0/metrics.json":
+        assert "is never written to" in cli("compare", "first", "second", "--json", file, status=2)
+    Path("first/config.yaml").write_text("")
+    assert "first/config.yaml" in cli("compare", "first", "second", status=2)

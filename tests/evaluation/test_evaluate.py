@@ -1,0 +1,230 @@
+"""The command `evaluate`, from mask files to scores."""
+
+import shutil
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import pytest
+
+import segpilot
+from builders import AFFINE, AXIS_ORDERS, make_case, read_json, save, write_config, write_dataset
+from evaluation_builders import line, old_run, save_pairs
+from segpilot.evaluation.scores import Lesions
+
+SAME = (line(1, 2), line(1, 2))
+
+
+@pytest.fixture
+def evaluate(cli):
+    def run(*options, status=0):
+        return cli("evaluate", "--pred", "pred", "--truth", "truth", *options, status=status)
+
+    return run
+
+
+def left_out(scores):
+    return [file for entry in scores.left_out for file in entry.files]
+
+
+def test_missed_and_invented_structures_stay_in_the_mean_and_absent_ones_out(evaluate):
+    save_pairs(
+        a=(line(1, 1, 0, 2), line(1, 0, 0, 0)),
+        b=(line(0, 0, 0, 2), line(1, 1, 0, 2)),
+        c=(line(0, 0), line(0, 0)),
+    )
+    evaluate("--num-classes", 4, "--set=regions.all=[1, 2]", "--json", "s.json")
+    scores = read_json("s.json")
+    first, second, absent = scores["classes"]
+    assert (first["dice"], first["precision"], first["recall"]) == (1 / 3, 0.25, 0.5)
+    assert (first["missed"], first["invented"], second["missed"], second["invented"]) == (1, 0, 0, 1)
+    assert (second["dice"], absent["dice"]) == (0.5, None)
+    assert second["hd95_mm"] == pytest.approx(np.linalg.norm([6, 3, 4]) / 2)
+    assert scores["mean_dice"] == pytest.approx((1 / 3 + 0.5) / 2)
+    assert scores["regions"][0]["dice"] == 0.5
+    assert scores["cases"][0]["classes"][0]["truth_ml"] == pytest.approx(4 * 4.5 / 1000)
+
+
+def test_the_function_gives_a_runs_own_score_and_prints_nothing(trained, capsys):
+    scores = segpilot.evaluate(trained / "validation", "data/labelsTr", run=trained)
+    assert scores.mean_dice == read_json(trained / "metrics.json")["mean_dice"]
+    assert left_out(scores) == [f"data/labelsTr/case{number}.nii.gz" for number in range(3)]
+    assert capsys.readouterr().out == ""
+
+
+def test_both_sides_are_mapped_and_ignored_voxels_left_out():
+    save_pairs(a=(line(7, 7, 7, 0), line(8, 7, 255, 0)))
+    config = write_config(num_classes=2, labels={"map": {7: 1, 8: 1}, "ignore": 255})
+    scores = segpilot.evaluate("pred", "truth", config=config)
+    assert (scores.mean_dice, scores.classes[0].hd95_mm) == (1, 0)
+
+
+def test_the_tolerance_comes_from_the_config():
+    save_pairs(a=(line(1, 1, 1, 1), line(1, 1, 0, 0)))
+    narrow = segpilot.evaluate("pred", "truth", num_classes=2)
+    wide = segpilot.evaluate("pred", "truth", num_classes=2, overrides=["evaluation.tolerance_mm=3"])
+    assert narrow.classes[0].surface_dice < wide.classes[0].surface_dice == 1
+
+
+def test_lesions_are_summed_for_a_class_that_comes_in_pieces(evaluate):
+    save_pairs(a=(line(1, 0, 0, 2, 0, 2), line(1, 0, 1, 2, 0, 0)), b=(line(1, 0, 1, 0, 1), line(1, 0, 0, 0, 0)))
+    in_pieces, in_one_piece = segpilot.evaluate("pred", "truth", num_classes=3).classes
+    assert (in_pieces.lesions, in_one_piece.lesions) == (Lesions(found=2, missed=1, false=2), None)
+    assert "lesions" in evaluate("--num-classes", 3, "--html", "s.html")
+    assert "Lesion-wise" in Path("s.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("pattern", ["site_a", "site_a_seg"])
+def test_a_class_that_a_case_does_not_annotate_is_not_scored_there(pattern):
+    save_pairs(site_a=(line(1, 2), line(1, 0)), site_b=SAME)
+    config = write_config(labels={"annotated": {pattern: [1]}}, regions={"both": [1, 2], "first": [1]})
+    scores = segpilot.evaluate("pred", "truth", config=config, html="s.html")
+    assert [(entry.dice, entry.cases, entry.invented) for entry in scores.structures] == [
+        (1, 2, 0),
+        (1, 1, 0),
+        (1, 1, 0),
+        (1, 2, 0),
+    ]
+    assert "In 1 case, only the classes of labels.annotated are scored." in scores.remarks()
+
+
+def test_cases_keep_the_names_and_patients_of_the_data_set():
+    write_dataset("data")
+    Path("data/dataset.json").unlink()
+    rows = [f"imagesTr/case{n}.nii.gz,labelsTr/case{n}.nii.gz,p{n // 2}" for n in range(4)]
+    Path("data/cases.csv").write_text("\n".join(["image,label,patient", *rows]))
+    for number in range(4):
+        save(f"pred/case{number}_pred.nii.gz", make_case(number)[1])
+    config = write_config(labels={"annotated": {"case0": [1]}})
+    scores = segpilot.evaluate("pred", "data/labelsTr", config=config)
+    assert scores.patients == ["p0", "p0", "p1", "p1"]
+    assert scores.classes[1].cases == 3
+
+
+def test_the_group_gives_the_patients_of_new_cases(evaluate):
+    save_pairs(p1_a=SAME, p1_b=SAME, p2_a=SAME, other=SAME)
+    text = evaluate("--num-classes", 3, r"--set=data.group=^(p\d)_")
+    assert "resampling the 3 patients" in text and "finds no patient in other" in text
+
+
+def test_what_cannot_be_scored_is_an_error(evaluate):
+    save_pairs(a=(line(5, 1), line(0, 1)))
+    assert "a.nii.gz: the label holds 5" in evaluate("--num-classes", 2, status=1)
+    save_pairs(a=(line(0, 1, 0), line(0, 1)))
+    assert "the prediction pred/a.nii.gz has 3 x" in evaluate("--num-classes", 2, status=1)
+    save("truth/b.nii.gz", line(0, 1))
+    assert "no prediction for truth/b.nii.gz" in evaluate("--num-classes", 2, status=1)
+    save("pred/a_old.nii.gz", line(0, 1))
+    assert "named like one case" in evaluate("--num-classes", 2, status=1)
+    assert "one of --config" in evaluate(status=2)
+
+
+def test_btcvs_names_pair_and_another_axis_order_is_fine():
+    label = make_case(0)[1]
+    save("truth/label0035.nii.gz", label)
+    turned = nib.Nifti1Image(label, AFFINE).as_reoriented(AXIS_ORDERS[29])
+    save("pred/img0035.nii.gz", np.asanyarray(turned.dataobj), turned.affine)
+    assert segpilot.evaluate("pred", "truth", num_classes=3).mean_dice == 1
+
+
+def test_masks_of_one_structure_each_on_either_side(evaluate):
+    image, label = make_case(0)
+    for case in "s1", "s2":
+        save(f"truth/{case}/ct.nii.gz", image)
+        for value, structure in enumerate(["liver", "rib_1", "unlisted"], start=1):
+            save(f"truth/{case}/segmentations/{structure}.nii.gz", (label == value).astype(np.uint8))
+    save("pred/s1.nii.gz", label)
+    save("pred/s2/liver.nii.gz", (label == 1).astype(np.uint8))
+    structures = "labels.structures=[liver, rib_1]"
+    assert "no mask for rib_1" in evaluate("--num-classes", 3, "--set", structures, status=1)
+    save("pred/s2/rib_1.nii.gz", label * 0)
+    scores = segpilot.evaluate("pred", "truth", num_classes=3, overrides=[structures])
+    assert [entry.dice for entry in scores.classes] == [1, 0.5]
+    assert sorted(Path(file).name for file in left_out(scores)) == ["ct.nii.gz"] * 2 + ["unlisted.nii.gz"] * 2
+
+
+def test_a_cropped_prediction_cannot_cut_the_truth_down(evaluate):
+    label = make_case(0)[1]
+    options = "--num-classes", 3, "--set=labels.resample=all"
+    save_pairs(a=(label[:8], label))
+    assert "only a part" in evaluate(*options, status=1)
+    save_pairs(a=(label, label[:16]))
+    assert "Mean Dice 1.000" in evaluate(*options)
+
+
+def test_every_file_that_is_not_scored_is_named(evaluate):
+    save_pairs(a=SAME)
+    volumes = [save("pred/spare.nii.gz", line(1, 2)), save("truth/a.nii.gz", line(90, 80))]
+    for other in "truth/b_seg.npy", "truth/readme.txt", "truth/.DS_Store", "pred/colours_slicer.ctbl":
+        Path(other).write_text("?")
+    save("pred/probabilities/a.nii.gz", line(1, 2))
+    expected = sorted([*map(str, volumes), "truth/b_seg.npy"])
+    assert sorted(left_out(segpilot.evaluate("pred", "truth", num_classes=3))) == expected
+    text = evaluate("--num-classes", 3, "--html", "s.html")
+    page = Path("s.html").read_text(encoding="utf-8")
+    assert all(file in text and file in page for file in expected)
+    assert text.count("warning") == 2
+
+
+def test_a_training_label_is_known_by_its_content(trained, cli):
+    options = "--truth", "data/labelsTr", "--run", trained
+    assert "trained on case0, case1 and case2, which flatters" in cli("evaluate", "--pred", "data/labelsTr", *options)
+    save("data/labelsTr/case0.nii.gz", make_case(1)[1])
+    text = cli("evaluate", "--pred", trained / "validation", *options, status=1)
+    assert "no prediction for data/labelsTr/case0.nii.gz." in text
+
+
+@pytest.mark.parametrize("option", ["--json", "--csv", "--html"])
+@pytest.mark.parametrize("file", ["data/dataset.json", "old/metrics.json", "old/split.json", "link.txt"])
+def test_a_report_never_replaces_an_input(evaluate, cli, option, file):
+    write_dataset("data")
+    save_pairs(a=SAME)
+    Path("link.txt").symlink_to("data/labelsTr/case0.nii.gz")
+    old_run()
+    before = Path(file).read_bytes()
+    assert "is never written to" in evaluate("--run", "old", option, file, status=2)
+    assert "is never written to" in cli("evaluate", "--run", "old", option, file, status=2)
+    assert Path(file).read_bytes() == before
+
+
+def test_the_guard_knows_configs_masks_and_datalists_without_a_run():
+    write_dataset("data")
+    save_pairs(a=SAME)
+    Path("mine.yml").write_text(f"extends: {write_config()}")
+    for file in "mine.yml", "config.yaml", "pred/a.nii.gz", "truth/a_seg.nii.gz":
+        with pytest.raises(segpilot.SegpilotError, match="is never written to"):
+            segpilot.evaluate("pred", "truth", config="mine.yml", json=file)
+    shutil.move("data/dataset.json", "list.json")
+    with pytest.raises(segpilot.SegpilotError, match="is never written to"):
+        segpilot.evaluate("pred", "truth", num_classes=3, json="list.json")
+
+
+def test_reports_can_be_written_again_and_beside_the_data(evaluate):
+    save_pairs(a=SAME)
+    for _ in range(2):
+        evaluate("--num-classes", 3, "--json", "truth/s.json", "--csv", "truth/s.csv")
+    assert read_json("truth/s.json")["mean_dice"] == 1
+
+
+def test_files_where_folders_belong_and_the_reverse(evaluate, cli):
+    save_pairs(a=SAME)
+    count = "--num-classes", 3
+    assert "--json: pred is a folder" in evaluate(*count, "--json", "pred", status=2)
+    assert "where a folder is needed" in evaluate(*count, "--csv", "pred/a.nii.gz/s.csv", status=2)
+    assert "both name" in evaluate(*count, "--csv", "s", "--json", "s", status=2)
+    assert "--images: gone is not a folder" in evaluate(*count, "--images", "gone", status=2)
+    assert "--pred: pred/a" in cli("evaluate", "--pred", "pred/a.nii.gz", "--truth", "truth", *count, status=2)
+    assert "can't read this config" in evaluate("--config", "pred", status=2)
+
+
+@pytest.mark.parametrize("text", ["", "{}", "[1]", '{"training_labels": 3}', '{"training_labels": [["a"]]}', None])
+@pytest.mark.parametrize("name", ["split.json", "config.yaml"])
+def test_a_damaged_file_of_the_run_is_named(evaluate, name, text):
+    save_pairs(a=SAME)
+    file = old_run() / name
+    file.unlink()
+    if text is None:
+        file.mkdir()
+    else:
+        file.write_text(text)
+    assert name in evaluate("--run", "old", status=2)
