@@ -1,44 +1,29 @@
 """A case's files as arrays on its image's grid, with the config's cures applied."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from nibabel.affines import apply_affine
 
 from segpilot.config import Config
 from segpilot.config.resolver import value_span
 from segpilot.config.schema import Labels
 from segpilot.datasets.cases import Case
-from segpilot.datasets.names import folded, words_of
+from segpilot.datasets.names import words_of
+from segpilot.datasets.segments import IGNORED_SEGMENT as IGNORED_SEGMENT
+from segpilot.datasets.segments import misspelt_segment, read_by_class_names, read_segments
 from segpilot.errors import DataError
-from segpilot.formats.readers import open_volume
+from segpilot.formats.dicom.labels import DicomLabel
+from segpilot.formats.readers import open_label_file, open_volume
 from segpilot.formats.volume import Volume, in_slabs
-from segpilot.text import did_you_mean, listed
+from segpilot.text import listed
 from segpilot.volumes.grid import Grid
-from segpilot.volumes.labels import not_whole
-
-IGNORED_SEGMENT = -(2**15)  # the source value of a segment that is mapped to ignore
-
-
-class LabelGridError(DataError):
-    """A label that doesn't cover its image's voxels. `cures` are the keys of `labels` that may help."""
-
-    def __init__(self, label: Volume, image: Grid) -> None:
-        super().__init__("grid-mismatch", label.path, f"it has {label.grid}; its image has {image}")
-        lost = not label.has_position or _is_blank(label.grid)
-        same_order = label.grid.axis_codes == image.axis_codes
-        centre = label.grid.voxels_in(image) @ [*np.divide(label.grid.shape, 2), 1]
-        overlaps = ((centre[:3] > 0) & (centre[:3] < image.shape)).all()
-        copyable = label.grid.shape == image.shape and (lost or (same_order and not _is_blank(image)))
-        self.cures = ["use_image_header"] * copyable + ["resample"] * bool(overlaps and not lost)
-
-
-def _is_blank(grid: Grid) -> bool:
-    """Whether the affine is what nibabel or ITK write for a bare array."""
-    return any(np.allclose(grid.affine, np.diag([sign, sign, 1, 1])) for sign in (1, -1))
+from segpilot.volumes.labels import LabelMap, not_whole
 
 
 def open_image(case: Case) -> list[Volume]:
+    """The case's image files, which have been checked to lie on one grid."""
     volumes = [open_volume(path) for path in case.images]
     for volume in volumes:
         check_grid(volume, volumes[0])
@@ -46,7 +31,11 @@ def open_image(case: Case) -> list[Volume]:
 
 
 def check_grid(volume: Volume, first: Volume) -> None:
-    if fault := volume.spacing_fault():
+    """Raise a DataError unless `volume` is a scan with a sound grid, which matches that of the case's `first` file."""
+    if isinstance(volume, DicomLabel):
+        raise DataError("label-is-image", volume.path, "it is a DICOM label, given where a scan belongs")
+    fault = volume.spacing_fault()
+    if fault:
         raise fault
     if not volume.grid.matches(first.grid):
         cause = f"it has {volume.grid}; {first.path.name} has {first.grid}"
@@ -62,39 +51,72 @@ def cure_non_finite(values: np.ndarray, replacement: float | None) -> np.ndarray
 def read_image(case: Case, config: Config) -> tuple[list[np.ndarray], Volume]:
     """Each channel on the first file's grid, and that file."""
     volumes = open_image(case)
+    return read_channels(volumes, config), volumes[0]
+
+
+def read_channels(volumes: Sequence[Volume], config: Config) -> list[np.ndarray]:
+    """Each channel of these volumes as (x, y, z), on the first one's grid."""
     channels = []
     for volume in volumes:
         array = volume.grid.reorder(volume.read(), volumes[0].grid)
-        channels += list(np.moveaxis(cure_non_finite(array, config.preprocess.replace_non_finite), 3, 0))
-    return channels, volumes[0]
+        array = cure_non_finite(array, config.preprocess.replace_non_finite)
+        channels += list(np.moveaxis(array, 3, 0))
+    return channels
 
 
 @dataclass
 class Label:
-    """Source values. `source` is a plain file, which can be streamed, or an array that had to be put together."""
+    """A case's source values.
+
+    Args:
+        grid: where they lie.
+        source: a plain file, which can be streamed, or an array that had to be put together.
+        notes: how it differs from a plain mask, though it is read right.
+        doubts: what may be wrong with it, though it can be used.
+    """
 
     grid: Grid
     source: Volume | np.ndarray
     notes: list[str] = field(default_factory=list)
-    doubt: str | None = None
+    doubts: list[DataError] = field(default_factory=list)
+
+    @property
+    def doubt(self) -> str | None:
+        return next((doubt.cause for doubt in self.doubts), None)
 
     def slabs(self) -> Iterator[np.ndarray]:
+        """A few slices at a time, on its own grid."""
         if isinstance(self.source, np.ndarray):
             return in_slabs(self.source)
         return (slab for _, slab in self.source.slabs())
 
     def read(self, grid: Grid) -> np.ndarray:
-        array = self.source if isinstance(self.source, np.ndarray) else self.source.read()[..., 0]
-        return self.grid.reorder(array, grid)
+        """All voxels, in the axis order of a matching grid."""
+        if isinstance(self.source, np.ndarray):
+            return self.grid.reorder(self.source, grid)
+        return self.grid.reorder(self.source.read()[..., 0], grid)
 
 
 def open_label(case: Case, settings: Labels, image: Grid | None) -> Label:
-    """The case's label, on a grid that matches `image`; or as it is, without one."""
+    """A case's label, whether it is one mask, a mask for each structure, or named segments.
+
+    Args:
+        case: a case with `label` or `structures`.
+        settings: the config's `labels` section, as the preflight has completed it.
+        image: the grid that the label must match. With None, it stays on its own.
+
+    Raises:
+        DataError: if the label can't be read, or doesn't lie on the image.
+
+    Example:
+        channels, scan = read_image(case, config)
+        values = open_label(case, config.labels, scan.grid).read(scan.grid)
+    """
     if case.label is None:
         return _from_structures(case, settings, image)
-    volume = open_volume(case.label)
-    if volume.segments:
-        label = Label(volume.grid, _from_segments(volume, settings), doubt=_misspelt_segment(volume, settings))
+    volume = open_label_file(case.label, image, settings.threshold)
+    if volume.by_name:
+        label = _from_segments(volume, settings)
     elif volume.channels > 1:
         label = _from_channels(volume)
     else:
@@ -102,98 +124,172 @@ def open_label(case: Case, settings: Labels, image: Grid | None) -> Label:
     return _placed(label, volume, case, settings, image)
 
 
+def read_prediction(case: Case, config: Config, grid: Grid) -> np.ndarray:
+    """A predicted mask as classes on `grid`. Segments that `predict` has named after the classes need no label map."""
+    if case.label is not None:
+        volume = open_label_file(case.label, grid, config.labels.threshold)
+        classes = read_by_class_names(volume, config.names) if volume.by_name else None
+        if classes is not None:
+            return _placed(Label(volume.grid, classes), volume, case, config.labels, grid).read(grid)
+    values = open_label(case, config.labels, grid).read(grid)
+    return LabelMap.of(config).apply(values, case.label_files[0])
+
+
 def label_settings(case: Case, settings: Labels) -> tuple[object, ...]:
-    """All that open_label's result depends on, beside the files."""
+    """All that open_label's result depends on, beside the files. For a cache's key."""
     by_name = {key: target for key, target in settings.map.items() if not value_span(key)}
-    cures = case.is_among(settings.use_image_header), case.is_among(settings.resample)
-    return settings.structures, by_name, settings.others if by_name else None, cures
+    return (
+        settings.structures,
+        by_name,
+        settings.others if by_name else None,
+        settings.threshold,
+        case.is_among(settings.use_image_header),
+        case.is_among(settings.resample),
+    )
+
+
+class LabelGridError(DataError):
+    """A label that doesn't cover its image's voxels. `cures` are the keys of `labels` that may help, likeliest first."""
+
+    def __init__(self, label: Volume, image: Grid) -> None:
+        super().__init__("grid-mismatch", label.path, f"it has {label.grid}; its image has {image}")
+        header_is_lost = not label.has_position or _is_blank(label.grid)
+        if _has_unit_axes(label.grid) and not np.allclose(image.spacing, 1):
+            # Either a tool dropped the header, or it resampled the label to 1 mm, which changes its shape.
+            header_is_lost = header_is_lost or label.grid.shape == image.shape
+        self.cures = []
+        if label.grid.shape == image.shape:
+            same_axes = label.grid.axis_codes == image.axis_codes
+            if header_is_lost or (same_axes and not _is_blank(image)):
+                self.cures.append("use_image_header")
+        if not header_is_lost and _centre_lies_in(label.grid, image):
+            self.cures.append("resample")
+
+
+def _has_unit_axes(grid: Grid) -> bool:
+    """Whether its axes are those that nibabel or ITK give a bare array."""
+    axes = grid.affine[:3, :3]
+    return np.allclose(axes, np.eye(3)) or np.allclose(axes, np.diag([-1, -1, 1]))
+
+
+def _is_blank(grid: Grid) -> bool:
+    """Whether the whole affine is a bare array's, counted from 0 or, as in MATLAB, from 1."""
+    origin = np.abs(grid.affine[:3, 3])
+    return _has_unit_axes(grid) and (np.allclose(origin, 0) or np.allclose(origin, 1))
+
+
+def _centre_lies_in(grid: Grid, other: Grid) -> bool:
+    centre = apply_affine(grid.voxels_in(other), np.divide(grid.shape, 2))
+    return bool(((centre > 0) & (centre < other.shape)).all())
 
 
 def _placed(label: Label, volume: Volume, case: Case, settings: Labels, image: Grid | None) -> Label:
-    in_place = image and not volume.spacing_fault() and label.grid.matches(image)
-    if image and not in_place and label.grid.shape == image.shape and case.is_among(settings.use_image_header):
-        return replace(label, grid=image)
-    if fault := volume.spacing_fault():
-        raise fault
-    if image is None or label.grid.matches(image):
+    """The label on a grid that matches the image's, by the cures that the config gives for this case."""
+    fault = volume.spacing_fault()
+    if image is None:
+        if fault:
+            raise fault
         return label
-    if case.is_among(settings.resample) or (volume.segments and label.grid.lies_on(image)):  # Slicer crops
-        from scipy.ndimage import affine_transform  # slow to import, and seldom needed
-
-        array, matrix = label.read(label.grid), image.voxels_in(label.grid)
-        moved = affine_transform(array, matrix, output_shape=image.shape, order=0, mode="grid-constant")
-        return replace(label, grid=image, source=moved)
+    if not fault and label.grid.matches(image):
+        return label
+    if label.grid.shape == image.shape and case.is_among(settings.use_image_header):
+        return replace(label, grid=image)
+    if fault:
+        raise fault
+    if volume.by_name and label.grid.lies_on(image):  # Slicer crops a segmentation to what it holds
+        return _pasted(label, volume, image)
+    if case.is_among(settings.resample):
+        return _resampled(label, image)
     raise LabelGridError(volume, image)
+
+
+def _pasted(label: Label, volume: Volume, image: Grid) -> Label:
+    values = label.read(label.grid)
+    pasted = label.grid.paste(values, image)
+    doubts = list(label.doubts)
+    lost = np.count_nonzero(values) - np.count_nonzero(pasted)
+    if lost:
+        doubts.append(DataError("label-outside", volume.path, f"{lost:,} of its labelled voxels lie beyond the scan"))
+    return replace(label, grid=image, source=pasted, doubts=doubts)
+
+
+def _resampled(label: Label, image: Grid) -> Label:
+    from scipy.ndimage import affine_transform  # slow to import, and seldom needed
+
+    values = label.read(label.grid)
+    to_label = image.voxels_in(label.grid)
+    moved = affine_transform(values, to_label, output_shape=image.shape, order=0, mode="grid-constant")
+    return replace(label, grid=image, source=moved)
+
+
+def _from_segments(volume: Volume, settings: Labels) -> Label:
+    label = Label(volume.grid, read_segments(volume, settings))
+    misspelt = misspelt_segment(volume, settings)
+    if misspelt:
+        label.doubts.append(DataError("class-outlier", volume.path, misspelt))
+    if isinstance(volume, DicomLabel) and volume.cut_off:
+        cause = f"a part of {listed(sorted(volume.cut_off))} lies beyond the scan"
+        label.doubts.append(DataError("label-outside", volume.path, cause))
+    return label
 
 
 def _from_channels(volume: Volume) -> Label:
     array = volume.read()
-    if (array == array[..., :1]).all() and (volume.colour or volume.channels == 3):
+    if (volume.colour or volume.channels == 3) and (array == array[..., :1]).all():
         return Label(volume.grid, array[..., 0], ["grey values saved as RGB"])
-    on = array > array.max() / 2
-    if not volume.colour and np.isin(array, (0, array.max())).all() and (on.sum(axis=3) == 1).all():
-        return Label(volume.grid, on.argmax(axis=3).astype(np.int16), ["one-hot channels"])
-    overlapping = int((np.count_nonzero(array, axis=3) > 1).sum())
-    cause = f"{volume.channels} channels, which overlap in {overlapping:,} voxels"
-    cause = cause if overlapping else f"{volume.channels} channels, none of which is the background"
-    raise DataError("label-channels", volume.path, "it holds colours" if volume.colour else f"it has {cause}")
-
-
-def _segment_values(settings: Labels) -> dict[str, int | str]:
-    """Slicer renumbers segments as it pleases, so only their names count."""
-    values: dict[str, int | str] = {folded(name): n for n, name in enumerate(settings.structures or (), 1)}
-    return values or {folded(str(key)): to for key, to in settings.map.items() if not value_span(key)}
-
-
-def _misspelt_segment(volume: Volume, settings: Labels) -> str | None:
-    wanted, found = _segment_values(settings).keys(), {folded(segment.name) for segment in volume.segments}
-    hints = ((name, did_you_mean(name, wanted - found)) for name in sorted(found - wanted))
-    return next((f"its segment {name} is not listed.{hint}" for name, hint in hints if hint), None)
-
-
-def _from_segments(volume: Volume, settings: Labels) -> np.ndarray:
-    values = _segment_values(settings)
-    others = 0 if settings.structures else settings.others
-    segments = [(values.get(folded(segment.name), others), segment) for segment in volume.segments]
-    if unlisted := [segment.name for value, segment in segments if value is None]:
-        cause = f"labels.map gives no class to the segment {listed(unlisted)}. Add it by name, or set labels.others: 0"
-        raise DataError("label-out-of-range", volume.path, cause)
-    layers, label = volume.read(), np.zeros(volume.grid.shape, np.int16, order="F")
-    numbered = [(IGNORED_SEGMENT if value == "ignore" else int(value or 0), s) for value, s in segments]
-    for value, segment in sorted(numbered, key=lambda entry: entry[0]):
-        inside = layers[..., segment.layer] == segment.value
-        if value and not settings.structures and (overlap := np.isin(label[inside], (0, value), invert=True).sum()):
-            cause = (
-                f"its segment {segment.name} overlaps others in {overlap:,} voxels. List the segments in "
-                "labels.structures, where a later one wins"
-            )
-            raise DataError("label-channels", volume.path, cause)
-        if value:
-            label[inside] = value
-    return label
+    if volume.colour:
+        raise DataError("label-channels", volume.path, "it holds colours")
+    highest = array.max()
+    is_on = array > highest / 2
+    if np.isin(array, (0, highest)).all() and (is_on.sum(axis=3) == 1).all():
+        return Label(volume.grid, is_on.argmax(axis=3).astype(np.int16), ["one-hot channels"])
+    overlapping = np.count_nonzero(np.count_nonzero(array, axis=3) > 1)
+    if overlapping:
+        cause = f"it has {volume.channels} channels, which overlap in {overlapping:,} voxels"
+    else:
+        cause = f"it has {volume.channels} channels, none of which is the background"
+    raise DataError("label-channels", volume.path, cause)
 
 
 def _from_structures(case: Case, settings: Labels, image: Grid | None) -> Label:
-    files = {tuple(words_of(name)): path for name, path in case.structures.items()}
-    combined: np.ndarray | None = None
+    """One mask for each structure. They get the values 1, 2 ... in the order of labels.structures."""
+    volumes = _open_structures(case, settings)
+    grid = image or volumes[0].grid
+    combined = np.zeros(grid.shape, np.int16, order="F")
     overlap = False
-    for value, name in enumerate(settings.structures or (), 1):
-        if tuple(words_of(name)) not in files:
+    for value, volume in enumerate(volumes, start=1):
+        mask = _placed(Label(volume.grid, volume), volume, case, settings, grid).read(grid)
+        inside = _inside_structure(mask, volume)
+        if combined[inside].any():
+            overlap = True
+        combined[inside] = value
+    if overlap:
+        return Label(grid, combined, ["overlapping structures, of which the later one wins"])
+    return Label(grid, combined)
+
+
+def _open_structures(case: Case, settings: Labels) -> list[Volume]:
+    assert settings.structures, "completion.with_labels lists the structures"
+    files = {tuple(words_of(name)): path for name, path in case.structures.items()}
+    volumes = []
+    for name in settings.structures:
+        path = files.get(tuple(words_of(name)))
+        if path is None:
             cause = f"there is no mask for {name}. An absent structure needs an empty mask"
-            raise DataError("file-missing", case.label_files[0].with_name(name), cause)
-        volume = open_volume(files[tuple(words_of(name))])
+            raise DataError("file-missing", case.label_files[0].parent / name, cause)
+        volume = open_volume(path)
         if volume.channels > 1:
             raise DataError("label-channels", volume.path, f"it has {volume.channels} channels")
-        image = image or volume.grid
-        mask = _placed(Label(volume.grid, volume), volume, case, settings, image).read(image)
-        if mask.dtype.kind == "f" and not_whole(mask).any():
-            raise DataError("label-not-integer", volume.path, "a structure's mask holds fractions")
-        inside = np.abs(mask) > 0.5
-        if inside.any() and np.ptp(np.rint(mask[inside])):
-            cause = f"a structure's mask holds 0 and one other value, not {listed(np.unique(mask))}"
-            raise DataError("label-out-of-range", volume.path, cause)
-        combined = np.zeros(image.shape, np.int16, order="F") if combined is None else combined
-        overlap |= bool(combined[inside].any())
-        combined[inside] = value
-    assert combined is not None and image is not None, "complete() lists the structures"
-    return Label(image, combined, ["overlapping structures, of which the later one wins"] * overlap)
+        volumes.append(volume)
+    return volumes
+
+
+def _inside_structure(mask: np.ndarray, volume: Volume) -> np.ndarray:
+    if mask.dtype.kind == "f" and not_whole(mask).any():
+        raise DataError("label-not-integer", volume.path, "a structure's mask holds fractions")
+    inside = np.abs(mask) > 0.5
+    values = np.rint(mask[inside])
+    if values.size and values.min() != values.max():
+        cause = f"a structure's mask holds 0 and one other value, not {listed(np.unique(mask))}"
+        raise DataError("label-out-of-range", volume.path, cause)
+    return inside

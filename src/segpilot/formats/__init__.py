@@ -1,1 +1,1 @@
-"""One file a format, for reading and writing. readers.py has the table."""
+"""One file a format, for reading and writing. readers.py and writers.py have the tables."""

@@ -3,7 +3,6 @@
 import functools
 import importlib.util
 import json
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,12 +10,13 @@ from typing import Any
 import xxhash
 
 from segpilot.files import write_text
-from segpilot.formats.itk import companions
-
-SETTLED_NS = 2 * 10**9  # a file changed again within a timestamp's resolution would look unchanged
+from segpilot.formats.readers import volume_files
+from segpilot.formats.streams import DigestingFile, stamp_of
+from segpilot.formats.volume import FileDigest, Volume
 
 
 def key_of(*parts: Any) -> str:
+    """A digest of anything that JSON can hold. Other things count by their text."""
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, default=str).encode())
 
 
@@ -40,36 +40,69 @@ def source_digest(*modules: str) -> str:
 
 
 class Store:
-    """One file an entry, so that processes share it without locks. If it can't be written, work is redone."""
+    """Small texts by key, and the digests of volumes.
+
+    Each entry is a file, so that processes share it without locks. If it can't be written, work is redone.
+    """
 
     def __init__(self, cache_dir: str) -> None:
         self._folder = Path(cache_dir, "facts")
 
     def get(self, key: str) -> str | None:
-        with suppress(OSError, ValueError):
-            checksum, _, text = (self._folder / key).read_text(encoding="utf-8").partition("\n")
-            if checksum == key_of(text):
-                return text
-        return None
+        try:
+            entry = (self._folder / key).read_text(encoding="utf-8")
+        except (OSError, ValueError):
+            return None
+        checksum, _, text = entry.partition("\n")
+        if checksum != key_of(text):
+            return None
+        return text
 
     def put(self, key: str, text: str) -> None:
         with suppress(OSError):
             write_text(self._folder / key, f"{key_of(text)}\n{text}")
 
-    def digest(self, path: Path) -> str:
-        """Of a volume's bytes. They are read again only if the file may have changed."""
-        digests = [self._file_digest(file) for file in companions(path)]
-        return digests[0] if len(digests) == 1 else key_of(*digests)
+    def known_digest(self, path: Path) -> str | None:
+        """The digest of a volume that is unchanged since it was last read, without reading it. Else None."""
+        digests = []
+        for file in volume_files(path):
+            digest = self._remembered(file)
+            if digest is None:
+                return None
+            digests.append(digest)
+        return _combined(digests)
 
-    def _file_digest(self, path: Path) -> str:
-        now, stat = time.time_ns(), path.stat()
-        key = key_of(path.absolute(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
-        if known := self.get(key):
-            return known
-        hasher = xxhash.xxh3_128()
-        with path.open("rb", buffering=0) as file:
-            while block := file.read(2**20):
-                hasher.update(block)
-        if now - max(stat.st_mtime_ns, stat.st_ctime_ns) > SETTLED_NS:
-            self.put(key, hasher.hexdigest())
-        return hasher.hexdigest()
+    def digest(self, path: Path, volume: Volume | None = None) -> str:
+        """The digest of a volume's bytes. They are read again only if the file may have changed.
+
+        Args:
+            path: the volume's file or folder.
+            volume: the same, if its voxels have just been read. Most formats took the digest on the way.
+        """
+        if volume is not None and volume.file_digest is not None and volume.path == path:
+            return self._remember(volume.file_digest)
+        digests = []
+        for file in volume_files(path):
+            digests.append(self._remembered(file) or self._read(file))
+        return _combined(digests)
+
+    def _remembered(self, file: Path) -> str | None:
+        stamp = stamp_of(file)
+        if stamp is None:
+            return None
+        return self.get(key_of(stamp))
+
+    def _read(self, file: Path) -> str:
+        with DigestingFile(file) as stream:
+            return self._remember(stream.digest())
+
+    def _remember(self, result: FileDigest) -> str:
+        if result.stamp is not None:
+            self.put(key_of(result.stamp), result.digest)
+        return result.digest
+
+
+def _combined(digests: list[str]) -> str:
+    if len(digests) == 1:
+        return digests[0]
+    return key_of(*digests)

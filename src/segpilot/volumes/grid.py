@@ -7,17 +7,30 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from nibabel import orientations
+from nibabel.affines import apply_affine
 
 from segpilot.config.schema import Preprocess
 
 TOLERANCE = 0.1  # of a voxel, at the corners
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])  # from DICOM's and ITK's world to NIfTI's, and back
 Box = list[tuple[int, int]]  # start and stop along each axis
 
 
 @dataclass(frozen=True, eq=False)
 class Grid:
+    """Where the voxels of a volume lie in the world.
+
+    Args:
+        shape: the number of voxels along the three axes.
+        affine: the 4 x 4 matrix from voxel indices to RAS millimetres.
+
+    Example:
+        if label_grid.matches(image_grid):
+            label = label_grid.reorder(label, image_grid)
+    """
+
     shape: tuple[int, ...]
-    affine: np.ndarray  # from voxel indices to RAS millimetres
+    affine: np.ndarray
 
     @property
     def spacing(self) -> np.ndarray:
@@ -25,13 +38,25 @@ class Grid:
 
     @property
     def axis_codes(self) -> str:
+        """The directions in which the axes run, such as 'LPS'."""
         return "".join(orientations.aff2axcodes(self.affine))
 
+    @property
+    def shear_degrees(self) -> float:
+        """How far the two least perpendicular axes are from a right angle."""
+        directions = self.affine[:3, :3] / self.spacing
+        cosines = directions.T @ directions - np.eye(3)
+        return math.degrees(math.asin(min(np.abs(cosines).max(), 1.0)))
+
     def __str__(self) -> str:
+        size = f"{format_shape(self.shape)} voxels of {format_shape(self.spacing)} mm"
         origin = ", ".join(f"{position:.5g}" for position in self.affine[:3, 3])
-        return (
-            f"{format_shape(self.shape)} voxels of {format_shape(self.spacing)} mm, {self.axis_codes} from ({origin})"
-        )
+        return f"{size}, {self.axis_codes} from ({origin})"
+
+    def corners(self) -> np.ndarray:
+        """The indices of the eight corner voxels, one a row."""
+        ends = [(0, length - 1) for length in self.shape]
+        return np.array(list(itertools.product(*ends)))
 
     def voxels_in(self, other: "Grid") -> np.ndarray:
         """The matrix from this grid's voxel indices to the other's."""
@@ -40,40 +65,65 @@ class Grid:
     def lies_on(self, other: "Grid") -> bool:
         """Whether each of its voxels is one of the other's lattice, in any axis order."""
         exact = self.voxels_in(other)
-        steps = np.abs(exact[:3, :3]).round()
-        corners = np.array([(*c, 1) for c in itertools.product(*((0, n - 1) for n in self.shape))]).T
-        one_to_one = (steps.sum(0) == 1).all() and (steps.sum(1) == 1).all()
-        return bool(one_to_one and np.abs((exact - exact.round()) @ corners).max() <= TOLERANCE)
+        whole = exact.round()
+        steps = np.abs(whole[:3, :3])
+        if (steps.sum(axis=0) != 1).any() or (steps.sum(axis=1) != 1).any():
+            return False
+        errors = apply_affine(exact - whole, self.corners())
+        return bool(np.abs(errors).max() <= TOLERANCE)
+
+    def box_in(self, other: "Grid") -> Box:
+        """The indices that it takes up in a grid that it lies on. They may reach beyond that grid."""
+        corners = apply_affine(self.voxels_in(other).round(), self.corners())
+        return [(int(along_axis.min()), int(along_axis.max()) + 1) for along_axis in corners.T]
 
     def matches(self, other: "Grid") -> bool:
         """Whether both cover the same voxels in the world, in any axis order."""
-        ends = self.voxels_in(other).round() @ np.array([[0, 0, 0, 1], [*np.subtract(self.shape, 1), 1]]).T
-        same_box = (ends[:3].min(1) == 0).all() and (ends[:3].max(1) + 1 == other.shape).all()
-        return bool(same_box) and self.lies_on(other)
+        whole_box = [(0, length) for length in other.shape]
+        return self.lies_on(other) and self.box_in(other) == whole_box
 
     def reorder(self, array: np.ndarray, other: "Grid") -> np.ndarray:
-        """A view of `array`, whose first three axes lie on this grid, in the order of a matching grid."""
+        """A view of `array`, whose first three axes lie on this grid, with the axis order of the other."""
         return orientations.apply_orientation(array, orientations.io_orientation(self.voxels_in(other)))
+
+    def paste(self, array: np.ndarray, other: "Grid") -> np.ndarray:
+        """`array` on a grid that this one lies on: filled up with zeros, and cut off at that grid's edges."""
+        source, target = [], []
+        for (start, stop), length in zip(self.box_in(other), other.shape, strict=True):
+            first = max(start, 0)
+            end = max(min(stop, length), first)
+            source.append(slice(first - start, end - start))
+            target.append(slice(first, end))
+        pasted = np.zeros(other.shape, array.dtype, order="F")
+        pasted[tuple(target)] = self.reorder(array, other)[tuple(source)]
+        return pasted
 
 
 def format_shape(numbers: Sequence[float] | np.ndarray) -> str:
+    """As in '512 x 512 x 90'."""
     return " x ".join(f"{number:.5g}" for number in numbers)
 
 
 def oriented_axes(grid: Grid, orientation: str) -> list[tuple[int, bool]]:
     """For each axis after reorienting: the file's axis that it is, and whether that runs the other way."""
-    nearest = orientations.io_orientation(grid.affine)
-    order = [int(axis) for axis in np.argsort(nearest[:, 0])]
-    if orientation == "slices-last" and grid.spacing.max() > 1.01 * np.median(grid.spacing):
-        order.sort(key=lambda axis: axis == grid.spacing.argmax())
-    return [(axis, bool(nearest[axis, 1] < 0)) for axis in order]
+    world_axes, directions = orientations.io_orientation(grid.affine).T
+    order = np.argsort(world_axes).tolist()
+    has_thick_slices = grid.spacing.max() > 1.01 * np.median(grid.spacing)
+    if orientation == "slices-last" and has_thick_slices:
+        slice_axis = int(grid.spacing.argmax())
+        order.remove(slice_axis)
+        order.append(slice_axis)
+    return [(axis, bool(directions[axis] < 0)) for axis in order]
 
 
 def oriented_spacing(grid: Grid, orientation: str) -> np.ndarray:
-    return grid.spacing[[axis for axis, _ in oriented_axes(grid, orientation)]]
+    """The voxel size along the axes after reorienting."""
+    order = [axis for axis, _ in oriented_axes(grid, orientation)]
+    return grid.spacing[order]
 
 
 def median_spacing(spacings: Sequence[np.ndarray]) -> tuple[float, float, float]:
+    """The median along each axis, rounded to five digits so that it reads well in a config."""
     x, y, z = (float(f"{step:.5g}") for step in np.median(spacings, axis=0))
     return x, y, z
 
@@ -86,21 +136,28 @@ class Axis:
     first: float
     step: float
     size: int
-    kept: tuple[int, int]  # the file's voxels that the crop keeps
+    kept: tuple[int, int]  # start and stop of the file's voxels that the crop keeps
 
     def positions(self) -> np.ndarray:
+        """Where each sample lies among the file's voxels."""
         return self.first + self.step * np.arange(self.size)
 
     def nearest(self) -> np.ndarray:
+        """The file's voxel that is nearest to each sample."""
         # Ties go onwards along the network's axis, so that they don't depend on the file's order or on noise.
-        return np.rint(self.positions() + math.copysign(1e-3, self.step)).astype(np.intp)
+        nudge = math.copysign(1e-3, self.step)
+        return np.rint(self.positions() + nudge).astype(np.intp)
 
-    def way_back(self) -> np.ndarray:
+    def kept_positions(self) -> np.ndarray:
         """Where each kept voxel of the file lies among the samples."""
         return (np.arange(*self.kept) - self.first) / self.step
 
+    way_back = kept_positions
+
     def cropped(self, start: int, stop: int) -> "Axis":
-        nearest = self.nearest().clip(0, self.kept[1] - 1)
+        """Only the samples among the file's voxels from `start` to `stop`; all of them, if none lies there."""
+        _, length = self.kept
+        nearest = self.nearest().clip(0, length - 1)
         inside = np.flatnonzero((nearest >= start) & (nearest < stop))
         if not inside.size:
             return self
@@ -113,6 +170,10 @@ class Resampling:
 
     The samples are those of MONAI's Orientation and Spacing, except that shear stays in the affine, and that
     the first voxel's centre is kept on oblique scans too, where Spacing shifts by a part of a voxel.
+
+    Example:
+        resampling = Resampling.plan(scan.grid, config.preprocess)
+        resampling.target.shape  # what the network sees
     """
 
     source: Grid
@@ -121,29 +182,43 @@ class Resampling:
     @classmethod
     def plan(cls, source: Grid, settings: Preprocess) -> "Resampling":
         axes = []
-        for target, (axis, flipped) in enumerate(oriented_axes(source, settings.orientation)):
+        for target_axis, (axis, flipped) in enumerate(oriented_axes(source, settings.orientation)):
             length = source.shape[axis]
-            step = settings.spacing[target] / source.spacing[axis] if settings.spacing else 1.0
-            step = 1.0 if abs(step - 1) < 1e-4 else float(step)  # a header's rounding is no cause to blur
-            first, size = (length - 1) * flipped, round((length - 1) / step + 1)
-            axes.append(Axis(axis, first, -step if flipped else step, size, (0, length)))
+            step = 1.0
+            if settings.spacing:
+                step = float(settings.spacing[target_axis] / source.spacing[axis])
+            if abs(step - 1) < 1e-4:  # a header's rounding is no cause to blur
+                step = 1.0
+            size = round((length - 1) / step + 1)
+            if flipped:
+                axes.append(Axis(axis, first=length - 1, step=-step, size=size, kept=(0, length)))
+            else:
+                axes.append(Axis(axis, first=0, step=step, size=size, kept=(0, length)))
         return cls(source, tuple(axes))
 
     def cropped(self, box: Box) -> "Resampling":
-        return replace(self, axes=tuple(axis.cropped(*box[axis.source]) for axis in self.axes))
+        """Only the samples inside a box of the file's voxels."""
+        axes = [axis.cropped(*box[axis.source]) for axis in self.axes]
+        return replace(self, axes=tuple(axes))
 
     @property
     def target(self) -> Grid:
+        """The grid that the network sees."""
         to_source = np.zeros((4, 4))
         to_source[3, 3] = 1
         for index, axis in enumerate(self.axes):
-            to_source[axis.source, [index, 3]] = axis.step, axis.first
-        return Grid(tuple(axis.size for axis in self.axes), self.source.affine @ to_source)
+            to_source[axis.source, index] = axis.step
+            to_source[axis.source, 3] = axis.first
+        shape = tuple(axis.size for axis in self.axes)
+        return Grid(shape, self.source.affine @ to_source)
 
     def nearest(self) -> list[np.ndarray]:
         """For each axis of the file, the voxels that a label is sampled at."""
-        in_file_order = sorted(self.axes, key=lambda axis: axis.source)
-        return [axis.nearest().clip(0, self.source.shape[axis.source] - 1) for axis in in_file_order]
+        indices = []
+        for axis in sorted(self.axes, key=lambda axis: axis.source):
+            last = self.source.shape[axis.source] - 1
+            indices.append(axis.nearest().clip(0, last))
+        return indices
 
 
 def peaks(volume: np.ndarray) -> list[np.ndarray]:
@@ -153,16 +228,25 @@ def peaks(volume: np.ndarray) -> list[np.ndarray]:
 
 
 def foreground_box(channels: Sequence[tuple[list[np.ndarray], float]], settings: Preprocess) -> Box:
-    """From each channel's peaks and lowest value: the box around what is above its window's floor.
+    """The box around what is above the floor of its channel's window, or else above its channel's lowest value.
 
-    Without a window, the floor is the lowest value. Where nothing is above it, nothing is cropped.
+    Where nothing is above it, nothing is cropped.
+
+    Args:
+        channels: for each channel, its `peaks` and its lowest value.
+        settings: the config's `preprocess` section.
     """
     box = []
     for axis in range(3):
-        above = np.zeros(len(channels[0][0][axis]), bool)
-        for index, (profiles, lowest) in enumerate(channels):
-            window = settings.window_of(index)
-            above |= profiles[axis] > (window[0] if window else lowest)
-        inside = np.flatnonzero(above if settings.crop_foreground and above.any() else np.ones_like(above))
-        box.append((int(inside[0]), int(inside[-1]) + 1))
+        above_by_channel = []
+        for channel, (channel_peaks, lowest) in enumerate(channels):
+            window = settings.window_of(channel)
+            floor = window[0] if window else lowest
+            above_by_channel.append(channel_peaks[axis] > floor)
+        above = np.any(above_by_channel, axis=0)
+        inside = np.flatnonzero(above)
+        if settings.crop_foreground and inside.size:
+            box.append((int(inside[0]), int(inside[-1]) + 1))
+        else:
+            box.append((0, len(above)))
     return box

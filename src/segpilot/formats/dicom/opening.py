@@ -1,0 +1,116 @@
+"""From a path to the DICOM series or label that it stands for."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from segpilot.errors import DataError
+from segpilot.formats.dicom.headers import Header, read_header
+from segpilot.formats.dicom.labels import DicomLabel, MergedLabels
+from segpilot.formats.dicom.paths import DicomPath, files_in, is_dicom_file
+from segpilot.formats.dicom.rtstruct import RtStruct, rtstruct_segments
+from segpilot.formats.dicom.seg import Seg, seg_segments
+from segpilot.formats.dicom.series import DicomSeries
+from segpilot.formats.dicom.tags import read_tags, reporting_damage
+from segpilot.formats.volume import Volume
+from segpilot.text import listed
+from segpilot.volumes.grid import Grid
+
+
+def open_dicom(path: Path) -> Volume:
+    """The series in a folder, the series that a file belongs to, or else the label that is there."""
+    headers = _headers(path)
+    series = by_series(header for header in headers if header.kind == "image")
+    if len(series) > 1:  # a stray picture beside the slices is no rival
+        series = [images for images in series if is_stack(images)] or series
+    if len(series) > 1:
+        cause = f"it holds {len(series)} DICOM series; name a file of the one that is meant, or give each a folder"
+        raise DataError("file-unreadable", path, cause)
+    if series:
+        return DicomSeries(path, series[0])
+    if any(header.kind == "label" for header in headers):
+        return open_dicom_label(path, None, None)
+    if not headers:
+        raise DataError("file-unreadable", path, "it is a folder without DICOM files")
+    found = sorted({"a scout" if header.kind == "scout" else header.modality for header in headers})
+    raise DataError("not-3d", path, f"it holds no stack of grey slices, only {listed(found)}")
+
+
+def open_dicom_label(path: Path, scan: Grid | None, threshold: float | None) -> Volume:
+    """A SEG or RTSTRUCT on the grid of its scan. Without either, a series of images that are masks."""
+    headers = label_headers(path)
+    if not headers:
+        return open_dicom(path)
+    if isinstance(path, DicomPath) and path.scan is not None:
+        scan = open_dicom(path.scan).grid
+    elif len(headers) > 1:
+        names = listed(header.path.name for header in headers)
+        raise DataError("file-unreadable", path, f"it holds the labels {names}; name the file that is meant")
+    parts = [_open_label_file(header, scan, threshold) for header in headers]
+    if len(parts) == 1:
+        return parts[0]
+    return MergedLabels(path, parts)
+
+
+def _open_label_file(header: Header, scan: Grid | None, threshold: float | None) -> DicomLabel:
+    if header.modality == "SEG":
+        return Seg(header.path, scan, threshold)
+    if scan is None:
+        cause = "it is an RTSTRUCT, which holds contours and no voxels, so it can be read only with its scan"
+        raise DataError("not-3d", header.path, cause)
+    return RtStruct(header.path, scan)
+
+
+def label_headers(path: Path) -> list[Header]:
+    """Of the SEG and RTSTRUCT files that a path stands for."""
+    return [header for header in _headers(path) if header.kind == "label"]
+
+
+def structure_names(label: Header) -> list[str]:
+    """The names in a SEG or RTSTRUCT file, which needs no scan for this."""
+    with reporting_damage(label.path):
+        tags = read_tags(label.path)
+        if label.modality == "SEG":
+            segments = seg_segments(tags, label.path)
+        else:
+            segments = rtstruct_segments(tags, label.path)
+    return [segment.name for segment in segments]
+
+
+def dicom_files(path: Path) -> list[Path]:
+    """The files that a path stands for. A folder stands for all that are directly in it."""
+    if isinstance(path, DicomPath) and path.files:
+        return list(path.files)
+    if path.is_dir():
+        return files_in(path)
+    named = read_header(Path(path))
+    if named.kind != "image" or len(named.frames) > 1:
+        return [named.path]
+    files = []
+    for file in filter(is_dicom_file, files_in(path.parent)):
+        with suppress(DataError):  # it may be of another series. If not, the gap is noticed
+            if read_header(file).series_uid == named.series_uid:
+                files.append(file)
+    return files or [named.path]
+
+
+def by_series(headers: Iterable[Header]) -> list[list[Header]]:
+    groups = defaultdict(list)
+    for header in headers:
+        groups[header.series_uid].append(header)
+    return list(groups.values())
+
+
+def is_stack(images: list[Header]) -> bool:
+    """Whether a series is meant as a volume: most of its slices, and at least two, are parallel."""
+    frames = [frame for header in images for frame in header.frames]
+    if len(frames) < 2:
+        return False
+    middle = frames[len(frames) // 2]
+    parallel = sum(frame.is_parallel_to(middle) for frame in frames)
+    return parallel > len(frames) / 2
+
+
+def _headers(path: Path) -> list[Header]:
+    return [read_header(file) for file in dicom_files(path) if is_dicom_file(file)]
