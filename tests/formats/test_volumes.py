@@ -59,7 +59,7 @@ def test_a_dicom_series_with_a_gap_is_refused():
 
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
-    Path("a.nrrd").touch()
+    sitk.WriteImage(sitk.Image(4, 4, 4, sitk.sitkUInt8), "a.nrrd")
     monkeypatch.setitem(sys.modules, "SimpleITK", None)
     with pytest.raises(DataError, match=r'pip install "\.\[formats\]"'):
         open_volume(Path("a.nrrd"))

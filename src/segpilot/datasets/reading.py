@@ -73,12 +73,19 @@ class Label:
         source: a plain file, which can be streamed, or an array that had to be put together.
         notes: how it differs from a plain mask, though it is read right.
         doubts: what may be wrong with it, though it can be used.
+        moved_from: the grid of its file, if it has been moved from there onto its image's.
     """
 
     grid: Grid
     source: Volume | np.ndarray
     notes: list[str] = field(default_factory=list)
     doubts: list[DataError] = field(default_factory=list)
+    moved_from: Grid | None = None
+
+    @property
+    def file_grid(self) -> Grid:
+        """The grid whose indices are those of the label's file. A SEG or an RTSTRUCT has its scan's."""
+        return self.moved_from or self.grid
 
     @property
     def doubt(self) -> str | None:
@@ -149,7 +156,7 @@ def label_settings(case: Case, settings: Labels) -> tuple[object, ...]:
 
 
 class LabelGridError(DataError):
-    """A label that doesn't cover its image's voxels. `cures` are the keys of `labels` that may help, likeliest first."""
+    """A label that doesn't cover its image's voxels. `cures` are the keys of `labels` that may help."""
 
     def __init__(self, label: Volume, image: Grid) -> None:
         super().__init__("grid-mismatch", label.path, f"it has {label.grid}; its image has {image}")
@@ -210,7 +217,7 @@ def _pasted(label: Label, volume: Volume, image: Grid) -> Label:
     lost = np.count_nonzero(values) - np.count_nonzero(pasted)
     if lost:
         doubts.append(DataError("label-outside", volume.path, f"{lost:,} of its labelled voxels lie beyond the scan"))
-    return replace(label, grid=image, source=pasted, doubts=doubts)
+    return replace(label, grid=image, source=pasted, doubts=doubts, moved_from=label.grid)
 
 
 def _resampled(label: Label, image: Grid) -> Label:
@@ -219,7 +226,7 @@ def _resampled(label: Label, image: Grid) -> Label:
     values = label.read(label.grid)
     to_label = image.voxels_in(label.grid)
     moved = affine_transform(values, to_label, output_shape=image.shape, order=0, mode="grid-constant")
-    return replace(label, grid=image, source=moved)
+    return replace(label, grid=image, source=moved, moved_from=label.grid)
 
 
 def _from_segments(volume: Volume, settings: Labels) -> Label:

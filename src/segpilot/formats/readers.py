@@ -31,19 +31,19 @@ class Reader:
     files: Callable[[Path], list[Path]] = _one_file  # all that make up the volume
 
 
-READERS: dict[str, Reader] = {  # by the file's ending
+READERS: dict[str, Reader] = {  # by the file's ending, in order of preference
     ".nii.gz": Reader(Nifti),
     ".nii": Reader(Nifti),
+    ".nrrd": Reader(Nrrd),
+    ".nhdr": Reader(Nrrd, nrrd_files),
+    ".mha": Reader(MetaImage),
+    ".mhd": Reader(MetaImage, metaimage_files),
     ".hdr": Reader(open_pair, pair_files),
     ".hdr.gz": Reader(open_pair, pair_files),
     ".img": Reader(open_pair, pair_files),
     ".img.gz": Reader(open_pair, pair_files),
     ".mgz": Reader(Mgh),
     ".mgh": Reader(Mgh),
-    ".nrrd": Reader(Nrrd),
-    ".nhdr": Reader(Nrrd, nrrd_files),
-    ".mha": Reader(MetaImage),
-    ".mhd": Reader(MetaImage, metaimage_files),
 }
 DICOM = Reader(open_dicom, dicom_files)  # known by its content, since its files often have no ending
 

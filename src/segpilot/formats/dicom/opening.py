@@ -72,10 +72,8 @@ def structure_names(label: Header) -> list[str]:
     with reporting_damage(label.path):
         tags = read_tags(label.path)
         if label.modality == "SEG":
-            segments = seg_segments(tags, label.path)
-        else:
-            segments = rtstruct_segments(tags, label.path)
-    return [segment.name for segment in segments]
+            return [segment.name for segment in seg_segments(tags, label.path)]
+        return [segment.name for segment in rtstruct_segments(tags, label.path)]
 
 
 def dicom_files(path: Path) -> list[Path]:

@@ -1,0 +1,174 @@
+"""The layout of a hospital's export: series of images, labelled by RTSTRUCT or SEG files that refer to them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from segpilot.config import Config
+from segpilot.datasets.cases import Case, Dataset, Reading, Remark, Unused
+from segpilot.datasets.dicom_export import Export, Series, channels_with, read_export, short_digest
+from segpilot.datasets.names import Name, folded
+from segpilot.errors import DataError
+from segpilot.formats.dicom.headers import Header
+from segpilot.formats.dicom.opening import structure_names
+from segpilot.formats.dicom.paths import DicomPath
+from segpilot.formats.readers import ending, visible_files
+from segpilot.text import counted, listed
+
+_SCOUT = "Scouts and other single images are no volumes."
+_NO_IMAGE = "Doses, plans, reports and colour pictures are neither scans nor labels."
+_DAMAGED = "A damaged DICOM file may be a label, or a slice that its series now lacks. Export it again."
+_UNLABELLED = "No RTSTRUCT or SEG refers to these series."
+_ORPHAN = "These labels refer to a series that isn't here. Export that series too, and anonymise both in one go."
+_PREDICTION = "These are segpilot's own predictions, which nobody has approved, so they are not taken for labels."
+_COPY = "These are copies of labels that are used."
+_OTHER_MODALITY = "These labelled series are not of the modality that is used. data.modality chooses it."
+_NO_CHANNELS = (
+    "These labelled series don't have exactly one series for each entry of data.modality in their frame of "
+    "reference. Channels are told apart by their Modality and by the words of their SeriesDescription."
+)
+
+
+def read_dicom_export(root: Path, config: Config) -> Dataset | None:
+    """The cases of an export. None if there is no RTSTRUCT or SEG, or if the labels are in other formats."""
+    files = visible_files(root)
+    export = read_export(files)
+    other_volumes = [file for file in files if ending(file) and Name.of(file, root).is_label]
+    if export.damaged and not (export.series or export.labels or other_volumes):
+        raise export.damaged[0]
+    labelled = [series for series in export.series if series.labels]
+    if not export.labels or (other_volumes and not labelled):
+        return None
+    if not labelled:
+        cause = f"no series here is one that its {counted(len(export.labels), 'label')} refer to. {_ORPHAN}"
+        raise DataError("file-missing", root, cause)
+    dataset = cases_of(export, config.data.modality)
+    dataset.cases = [replace(case, part=Name.of(case.images[0], root).part) for case in dataset.cases]
+    return dataset
+
+
+def cases_of(export: Export, modality: Sequence[str]) -> Dataset:
+    """A case for each labelled series of the modality. Every other file is listed as unused, with the reason."""
+    dataset = Dataset([], unused=_leftovers(export))
+    labels = _usable_labels(export, dataset)
+    labelled = [series for series in export.series if labels[series]]
+    if len(modality) == 1 and labelled:
+        labelled = _of_one_modality(labelled, modality[0], dataset)
+
+    used: set[Series] = set()
+    for series in labelled:
+        channels = [series] if len(modality) == 1 else channels_with(series, export.series, modality)
+        if channels is None:
+            dataset.unused.append(Unused(_with_labels(series), _NO_CHANNELS, lost=True, detail=series.name))
+            continue
+        used.update(channels)
+        case = Case(series.name, tuple(channel.path for channel in channels), patient=series.patient)
+        dataset.cases += _labelled_cases(case, series, labels[series])
+    for series in export.series:
+        if series not in used and not labels[series]:
+            dataset.unused.append(Unused(series.path, _UNLABELLED, detail=series.name))
+    _remark_on_one_patient(dataset, used)
+    return dataset
+
+
+def _leftovers(export: Export) -> list[Unused]:
+    unused = []
+    for headers, reason in ((export.scouts, _SCOUT), (export.others, _NO_IMAGE)):
+        by_series = defaultdict(list)
+        for header in headers:
+            by_series[header.series_uid].append(header)
+        for first, *others in by_series.values():
+            path = DicomPath.of(first.path, [header.path for header in (first, *others)])
+            detail = f"{first.modality}, {counted(len(path.files), 'file')}"
+            unused.append(Unused(path, reason, detail=detail))
+    for error in export.damaged:
+        unused.append(Unused(_alone(Path(error.file)), _DAMAGED, lost=True, detail=error.cause))
+    return unused
+
+
+def _alone(file: Path) -> Path:
+    return DicomPath.of(file, [file])
+
+
+def _with_labels(series: Series) -> Path:
+    """A path for the series' images and labels together."""
+    return DicomPath.of(series.path, [header.path for header in (*series.images, *series.labels)])
+
+
+def _usable_labels(export: Export, dataset: Dataset) -> dict[Series, list[Header]]:
+    """Each series' labels, without copies. Our own predictions count only in a folder that has no other label."""
+    only_predictions = all(label.is_our_prediction for label in export.labels)
+    if only_predictions:
+        summary = "All labels here are segpilot's own predictions, which nobody has approved."
+        dataset.remarks.append(Remark("layout-guessed", "warning", summary, [label.path for label in export.labels]))
+    labels: dict[Series, list[Header]] = {series: [] for series in export.series}
+    for series in export.series:
+        for label in series.labels:
+            if label.is_our_prediction and not only_predictions:
+                dataset.unused.append(Unused(_alone(label.path), _PREDICTION))
+            elif any(_is_copy(label, other) for other in labels[series]):
+                dataset.unused.append(Unused(_alone(label.path), _COPY))
+            else:
+                labels[series].append(label)
+    placed = {label for series in export.series for label in series.labels}
+    for label in export.labels:
+        if label not in placed:
+            dataset.unused.append(Unused(_alone(label.path), _ORPHAN, lost=True, detail=label.modality))
+    return labels
+
+
+def _is_copy(label: Header, other: Header) -> bool:
+    return label.instance_uid == other.instance_uid and label.path.read_bytes() == other.path.read_bytes()
+
+
+def _of_one_modality(labelled: list[Series], name: str, dataset: Dataset) -> list[Series]:
+    """Those of the modality that the config names. If there are none, those of the commonest."""
+    chosen = [series for series in labelled if series.has_modality(name)]
+    counts = Counter(sorted(series.modality for series in labelled))
+    if not chosen:
+        commonest, _ = counts.most_common(1)[0]
+        chosen = [series for series in labelled if series.modality == commonest]
+        if len(counts) > 1:
+            found = listed(f"{modality} ({count})" for modality, count in counts.most_common())
+            summary = f"There are labelled series of {found}. A model learns from one kind, so {commonest} is used."
+            readings = [Reading(f"{each} is meant", {"data": {"modality": each}}) for each, _ in counts.most_common()]
+            dataset.remarks.append(Remark("layout-guessed", "warning", summary, readings=readings))
+    dataset.modality = [chosen[0].modality]
+    for series in labelled:
+        if series not in chosen:
+            dataset.unused.append(Unused(_with_labels(series), _OTHER_MODALITY, detail=series.name))
+    return chosen
+
+
+def _labelled_cases(case: Case, series: Series, labels: list[Header]) -> list[Case]:
+    """Labels with different structures make one case. Rivals make a case each, and the preflight asks which to keep."""
+    if len(labels) == 1 or not _share_a_structure(labels):
+        return [replace(case, label=label_path(labels, series))]
+    cases = []
+    for label in labels:
+        name = f"{case.name}_label_{short_digest(label.instance_uid)}"
+        cases.append(replace(case, name=name, label=label_path([label], series)))
+    return cases
+
+
+def label_path(labels: list[Header], series: Series) -> Path:
+    return DicomPath.of(labels[0].path, [label.path for label in labels], scan=series.path)
+
+
+def _share_a_structure(labels: list[Header]) -> bool:
+    files_with: Counter[str] = Counter()
+    for label in labels:
+        with suppress(DataError):  # reading the case reports it
+            files_with.update({folded(name) for name in structure_names(label)})
+    return max(files_with.values(), default=0) > 1
+
+
+def _remark_on_one_patient(dataset: Dataset, used: set[Series]) -> None:
+    """Some anonymisers give everybody the same PatientID."""
+    studies = {series.header.study_uid for series in used}
+    if len(studies) > 1 and len({series.patient for series in used}) == 1:
+        summary = f"All {len(studies)} studies have the same PatientID, so none can be held out for validation."
+        each_its_own = Reading("each case is of another patient", {"data": {"group": "(.+)"}})
+        dataset.remarks.append(Remark("layout-guessed", "note", summary, readings=[each_its_own]))

@@ -1,0 +1,221 @@
+"""Sorts a heap of DICOM files into series and their labels. UIDs decide, not what files and folders are called."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from segpilot.datasets.channels import channel_key, is_sequence
+from segpilot.datasets.names import words_of
+from segpilot.errors import DataError
+from segpilot.formats.dicom.headers import Header, read_header
+from segpilot.formats.dicom.opening import is_stack
+from segpilot.formats.dicom.paths import DicomPath, is_dicom_file
+from segpilot.formats.dicom.series import DicomSeries
+from segpilot.formats.digests import key_of
+
+_MODALITIES = {"ct": "CT", "cbct": "CT", "mr": "MR", "mri": "MR", "pt": "PT", "pet": "PT", "suv": "PT"}
+_MODALITIES |= {"nm": "NM", "spect": "NM", "us": "US"}
+_USUAL_NAMES = {"PT": "PET"}
+
+
+@dataclass(eq=False)
+class Series:
+    """A stack of images, and the SEG and RTSTRUCT files that refer to it."""
+
+    images: list[Header]
+    path: Path  # its folder if it has that to itself, or else its first file. It carries all its files
+    name: str = ""
+    labels: list[Header] = field(default_factory=list)
+
+    @property
+    def header(self) -> Header:
+        return self.images[0]
+
+    @property
+    def patient(self) -> str:
+        """The PatientID. Where that was removed, a study is all that is known to be of one patient."""
+        return self.header.patient_id or f"study-{short_digest(self.header.study_uid or self.header.series_uid)}"
+
+    @property
+    def plain_name(self) -> str:
+        """As in 'P017_CT_3', from the PatientID, the modality and the series number. It may not be unique."""
+        words = [self.patient, self.header.modality, self.header.series_number]
+        return re.sub(r"[^\w-]+", "_", "_".join(words)).strip("_-")
+
+    @property
+    def unique_name(self) -> str:
+        return f"{self.plain_name}_{short_digest(self.header.series_uid)}"
+
+    @property
+    def modality(self) -> str:
+        """As a config would call it."""
+        return _USUAL_NAMES.get(self.header.modality, self.header.modality)
+
+    def has_modality(self, name: str) -> bool:
+        """Whether it is of the kind of scanner that an entry of data.modality names."""
+        return self.header.modality == (dicom_modality(name) or name.upper())
+
+
+@dataclass
+class Export:
+    series: list[Series] = field(default_factory=list)
+    labels: list[Header] = field(default_factory=list)  # all of them, also those whose series is missing
+    scouts: list[Header] = field(default_factory=list)  # and other images that are no volume
+    others: list[Header] = field(default_factory=list)  # doses, plans, reports, colour pictures
+    damaged: list[DataError] = field(default_factory=list)
+
+    def series_of(self, label: Header) -> list[Series]:
+        """The series that a label refers to. Its frame of reference decides only if it names no series or image."""
+        references = label.references
+        found = [series for series in self.series if series.header.series_uid in references.series]
+        if not found and references.images:
+            for series in self.series:
+                if any(image.instance_uid in references.images for image in series.images):
+                    found.append(series)
+        if not references.series and not references.images:
+            found = [
+                series for series in self.series if series.header.frame_of_reference in references.frames_of_reference
+            ]
+            if len(found) > 1:
+                return []
+        if len(found) > 1 and len({series.header.series_uid for series in found}) == 1:  # a UID that was reused
+            return [max(found, key=lambda series: _kinship(label, series))]
+        return found
+
+
+def short_digest(uid: str) -> str:
+    return key_of(uid)[:6]
+
+
+def dicom_modality(name: str) -> str | None:
+    """DICOM's code for an entry of data.modality, such as 'MR' for T1. None for a name that isn't known."""
+    for word in words_of(name):
+        if word in _MODALITIES:
+            return _MODALITIES[word]
+    if any(is_sequence(word) for word in words_of(name)):
+        return "MR"
+    return None
+
+
+def read_export(files: Iterable[Path]) -> Export:
+    """Read the headers of those files that are DICOM, and sort them."""
+    export = Export()
+    by_series = defaultdict(list)
+    for file in filter(is_dicom_file, files):
+        try:
+            header = read_header(file)
+        except DataError as error:
+            export.damaged.append(error)
+            continue
+        if header.kind == "image":
+            by_series[header.patient_id, header.series_uid].append(header)
+        elif header.kind == "label":
+            export.labels.append(header)
+        elif header.kind == "scout":
+            export.scouts.append(header)
+        else:
+            export.others.append(header)
+
+    stacks = []
+    for images in by_series.values():
+        if is_stack(images):
+            stacks += _told_apart(images)
+        else:
+            export.scouts += images
+    stacks_in = Counter(folder for images in stacks for folder in _by_folder(images))
+    for images in stacks:
+        export.series.append(Series(images, _series_path(images, stacks_in, export.damaged)))
+    _name(export.series)
+    for label in export.labels:
+        for series in export.series_of(label):
+            series.labels.append(label)
+    return export
+
+
+def _by_folder(images: list[Header]) -> dict[Path, list[Header]]:
+    folders = defaultdict(list)
+    for header in images:
+        folders[header.path.parent].append(header)
+    return folders
+
+
+def _told_apart(images: list[Header]) -> list[list[Header]]:
+    """Converters can give every scan the same UID. Folders that each hold a whole, overlapping stack are then apart."""
+    parts = list(_by_folder(images).values())
+    if len(parts) == 1 or _is_sound(images) or not all(_is_sound(part) for part in parts):
+        return [images]
+    normal = images[0].frames[0].normal
+    starts, ends = [], []
+    for part in parts:
+        depths = [frame.position @ normal for header in part for frame in header.frames]
+        starts.append(min(depths))
+        ends.append(max(depths))
+    overlap = any(start <= end for start, end in zip(sorted(starts)[1:], sorted(ends), strict=False))
+    if overlap:
+        return parts
+    return [images]
+
+
+def _is_sound(images: list[Header]) -> bool:
+    try:
+        DicomSeries(images[0].path, images)
+    except DataError:
+        return False
+    return True
+
+
+def _series_path(images: list[Header], stacks_in: Counter[Path], damaged: list[DataError]) -> Path:
+    files = [header.path for header in images]
+    folder, *other_folders = _by_folder(images)
+    if other_folders or stacks_in[folder] > 1:
+        return DicomPath.of(files[0], files)
+    # A damaged file in a series' own folder may be its first or last slice, which would leave no gap.
+    files += [Path(error.file) for error in damaged if Path(error.file).parent == folder]
+    return DicomPath.of(folder, files)
+
+
+def _name(all_series: list[Series]) -> None:
+    namesakes = Counter(series.plain_name.casefold() for series in all_series)
+    for series in all_series:
+        series.name = series.plain_name
+        if namesakes[series.plain_name.casefold()] > 1:
+            series.name = series.unique_name
+    all_series.sort(key=lambda series: series.name)
+
+
+def _kinship(label: Header, series: Series) -> tuple[bool, int]:
+    """Higher for a series of the label's patient, and then for one in a folder nearer to the label."""
+    shared_folders = os.path.commonprefix([label.path.absolute().parts, series.header.path.absolute().parts])
+    return label.patient_id == series.header.patient_id, len(shared_folders)
+
+
+def channels_with(series: Series, candidates: Sequence[Series], modality: Sequence[str]) -> list[Series] | None:
+    """One series for each entry of data.modality, `series` among them. None unless the tags leave no choice.
+
+    Channels share their patient and their frame of reference. Sequences of one modality go by SeriesDescription.
+    """
+    related = []
+    for other in candidates:
+        if other.patient == series.patient and other.header.frame_of_reference == series.header.frame_of_reference:
+            related.append(other)
+    channels = []
+    for name in modality:
+        fitting = [other for other in related if _is_channel(other, name)]
+        if series in fitting:
+            fitting = [series]
+        if len(fitting) != 1 or fitting[0] in channels:
+            return None
+        channels += fitting
+    if series not in channels:
+        return None
+    return channels
+
+
+def _is_channel(series: Series, name: str) -> bool:
+    if name.casefold() in _MODALITIES:
+        return series.has_modality(name)
+    described = {channel_key(word) for word in words_of(series.header.series_description)}
+    return all(channel_key(word) in described for word in words_of(name))
