@@ -22,7 +22,7 @@ from builders import (
     write_config,
     write_dataset,
 )
-from segpilot.formats import digests
+from segpilot.formats import streams
 from segpilot.preflight.scan import case as scan
 
 IMAGE, LABEL = "data/imagesTr/case1.nii.gz", "data/labelsTr/case1.nii.gz"
@@ -237,13 +237,13 @@ def test_notes(config):
 
 
 def test_unchanged_files_are_not_read_again_and_a_changed_one_always_is(config, monkeypatch):
-    monkeypatch.setattr(digests, "SETTLED_NS", -1)
+    monkeypatch.setattr(streams, "SETTLED_NS", -1)
     label = save("data/labelsTr/case1.nii", voxels(LABEL))
     Path("data/dataset.json").write_text(Path("data/dataset.json").read_text().replace(LABEL[5:], LABEL[5:-3]))
     assert preflight().ok
     with monkeypatch.context() as patch:
-        patch.delattr(scan, "scan")
-        patch.delattr(digests.xxhash, "xxh3_128")
+        patch.delattr(scan, "CaseScan")
+        patch.delattr(streams.DigestingFile, "digest")
         assert preflight().ok
     stat = label.stat()
     label.write_bytes(label.read_bytes()[:-1] + b"\x07")
@@ -305,8 +305,8 @@ def test_names_stay_with_their_values_when_a_class_goes(names, cli):
 
 
 def test_a_fix_drops_the_map_entry_of_a_class_that_goes(config):
-    fix = alarms(preflight(labels={"map": {2: 1, 9: 2}, "others": 0}))["class-absent"].fix
-    assert fix == {"num_classes": 2, "labels": {"map": {2: 1}}}
+    fix = alarms(preflight(labels={"map": {1: 0, 2: 1, 9: 2}, "others": 0}))["class-absent"].fix
+    assert fix == {"num_classes": 2, "labels": {"map": {1: 0, 2: 1}}}
     assert alarms(preflight(labels={"ignore": 0}))["class-absent"].fix is None
 
 

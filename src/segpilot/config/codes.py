@@ -1,42 +1,8 @@
-"""The preflight's codes, as `preflight.accept` knows them. docs/preflight.md explains each."""
+"""The preflight's codes, as `preflight.accept` knows them. Each is declared by the rule that gives it."""
 
 import importlib
 
 from segpilot.text import did_you_mean
-
-FATAL = (  # training would crash, or couldn't read the case
-    "file-missing",
-    "file-unreadable",
-    "volume-too-large",
-    "not-3d",
-    "label-is-image",
-    "label-channels",
-    "label-not-integer",
-    "label-out-of-range",
-    "grid-mismatch",
-    "spacing-implausible",
-    "image-channels",
-    "image-not-finite",
-)
-ACCEPTABLE = (
-    "class-absent",
-    "class-table-mismatch",
-    "class-erased",
-    "image-constant",
-    "not-hounsfield",
-    "window-mismatch",
-    "split-leak",
-    "duplicate",
-    "label-empty",
-    "class-not-validated",
-    "qform-sform-conflict",
-    "mostly-padding",
-    "file-unpaired",
-    "class-dominant",
-    "slice-axis-varies",
-    "class-outlier",
-    "size-outlier",
-)
 
 
 def declared_codes() -> dict[str, bool]:

@@ -1,5 +1,11 @@
-"""Files to facts (the scan), facts and a config to findings (the rules), and their cures."""
+"""Files to facts (scan/), facts and a config to findings (rules/), and their cures (fixes.py).
 
-from segpilot.preflight.run import check
+Example:
+    report = check(load_config("configs/mine.yaml"))
+    if not report.ok:
+        print(report.findings[0].message)
+"""
 
-__all__ = ["check"]
+from segpilot.preflight.run import Report, check
+
+__all__ = ["Report", "check"]

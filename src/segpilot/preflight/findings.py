@@ -8,42 +8,78 @@ from segpilot.config.yaml_text import inline
 from segpilot.datasets.cases import Case
 
 Severity = Literal["error", "warning", "note"]
-SEVERITIES = ("error", "warning", "note")
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 
 
 @dataclass(frozen=True)
 class Culprit:
+    """A file that a finding is about. `Survey.culprit` and `Survey.label_of` make one."""
+
     case: Case | None
     file: str
     detail: str = ""
-    spot: list[int] | None = None  # where a picture should look
+    spot: list[int] | None = None  # the voxel of the image where a picture should look
 
 
 @dataclass(frozen=True)
 class Cure:
-    assumes: str  # completes "If ..."
-    fix: dict[str, Any]  # a piece of config
+    """A piece of config that settles a finding.
+
+    Args:
+        assumes: What must be true for it to be right. It completes the sentence "If ...".
+        fix: The keys to set, nested as in a config.
+        discards: The labelled voxels that it gives up, in words.
+
+    Example:
+        Cure("255 marks voxels that nobody annotated", {"labels": {"ignore": 255}})
+    """
+
+    assumes: str
+    fix: dict[str, Any]
+    discards: str = ""
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One fault, for all the files that share it.
+
+    Args:
+        code: One of those that the rule declares.
+        severity: An error stops training, a warning does so only with --strict, and a note never.
+        summary: What was found, in a sentence.
+        culprits: The files.
+        advice: What to do about it, where no line of config can.
+        cures: Lines of config, the likeliest first. --write-fix writes that one.
+
+    Example:
+        Finding("label-empty", "warning", "A label has only background.", [survey.label_of(case)], "Export it again.")
+    """
+
     code: str
     severity: Severity
     summary: str
     culprits: list[Culprit] = field(default_factory=list)
     advice: str = ""
-    cures: list[Cure] = field(default_factory=list)  # the likeliest first
+    cures: list[Cure] = field(default_factory=list)
 
     @property
     def fix(self) -> dict[str, Any] | None:
-        return self.cures[0].fix if self.cures else None
+        """The likeliest cure's piece of config."""
+        if not self.cures:
+            return None
+        return self.cures[0].fix
 
     @property
     def remedy(self) -> list[str]:
+        """The cures and the advice, as lines of text."""
         lines = []
-        for index, cure in enumerate(self.cures):
-            lines.append(f"If {cure.assumes}, {'use instead' if index else 'add to the config'}:")
-            lines += [f"    {key}: {inline(value)}" for key, value in cure.fix.items()]
+        for cure in self.cures:
+            action = "use instead" if lines else "add to the config"
+            lines.append(f"If {cure.assumes}, {action}:")
+            for key, value in cure.fix.items():
+                lines.append(f"    {key}: {inline(value)}")
+            if cure.discards:
+                lines.append(f"  {cure.discards}")
         return lines + self.advice.strip().splitlines()
 
     @property
@@ -51,28 +87,47 @@ class Finding:
         return list(dict.fromkeys(culprit.file for culprit in self.culprits))
 
     def examples(self, most: int = 3) -> list[str]:
-        lines = list(dict.fromkeys(f"{c.file}: {c.detail}" if c.detail else c.file for c in self.culprits))
-        return lines if len(lines) <= most + 1 else [*lines[:most], f"and {len(lines) - most} more"]
+        """A line for each of the first few culprits."""
+        lines = []
+        for culprit in self.culprits:
+            lines.append(f"{culprit.file}: {culprit.detail}" if culprit.detail else culprit.file)
+        lines = list(dict.fromkeys(lines))
+        if len(lines) <= most + 1:
+            return lines
+        return [*lines[:most], f"and {len(lines) - most} more"]
 
     @property
     def message(self) -> str:
         return "\n  ".join([self.summary, *self.examples(), *self.remedy])
 
     def as_json(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("code", "severity", "files", "message", "fix")}
+        return {
+            "code": self.code,
+            "severity": self.severity,
+            "files": self.files,
+            "message": self.message,
+            "fix": self.fix,
+        }
 
 
 Findings = Iterator[Finding]
 
 
 def after_accepting(finding: Finding, accepted: dict[str, list[str]]) -> list[Finding]:
-    """What preflight.accept covers stays in the report, as a note."""
+    """What `preflight.accept` leaves of a finding. The part that it covers stays in the report, as a note."""
     names = accepted.get(finding.code)
     if not names or finding.severity == "note":
         return [finding]
-    covered = [c for c in finding.culprits if "all" in names or (c.case and c.case.is_among(names))]
+    covered = []
+    rest = []
+    for culprit in finding.culprits:
+        if "all" in names or (culprit.case and culprit.case.is_among(names)):
+            covered.append(culprit)
+        else:
+            rest.append(culprit)
+    if not covered and "all" not in names:
+        return [finding]
     note = Finding(finding.code, "note", f"accepted by preflight.accept: {finding.summary}", covered)
-    if "all" in names or (covered and len(covered) == len(finding.culprits)):
+    if not rest:
         return [note]
-    rest = [culprit for culprit in finding.culprits if culprit not in covered]
-    return [replace(finding, culprits=rest), note] if covered else [finding]
+    return [replace(finding, culprits=rest), note]

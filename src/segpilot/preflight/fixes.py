@@ -6,21 +6,36 @@ from typing import Any
 from segpilot.config.yaml_text import Entry
 from segpilot.preflight.findings import Finding
 
+_WHOLE_KEYS = ("model", "loss", "optimizer", "regions")  # mappings that are one value, and no section
+
 
 def flattened(content: dict[str, Any]) -> dict[str, Any]:
     """{"labels": {"map": m}} as {"labels.map": m}."""
-    flat: dict[str, Any] = {}
+    flat = {}
     for key, value in content.items():
-        section = isinstance(value, dict) and key not in ("model", "loss", "optimizer", "regions")
-        flat |= {f"{key}.{name}": item for name, item in value.items()} if section else {key: value}
+        if isinstance(value, dict) and key not in _WHOLE_KEYS:
+            for name, item in value.items():
+                flat[f"{key}.{name}"] = item
+        else:
+            flat[key] = value
     return flat
 
 
 def fix_entries(findings: Iterable[Finding]) -> dict[str, Entry]:
-    """Where two findings set one key, the first and graver has its way."""
+    """Each finding's first cure, under what it assumes.
+
+    A cure's keys belong together. So where it contradicts the cure of an earlier and graver finding, all of
+    it is left for the next preflight to judge.
+    """
     entries: dict[str, Entry] = {}
     for finding in findings:
-        for cure in finding.cures[:1]:
-            for key, value in flattened(cure.fix).items():
-                entries.setdefault(key, Entry(value, f"{finding.code}: this assumes that {cure.assumes}."))
+        if not finding.cures:
+            continue
+        cure = finding.cures[0]
+        settings = flattened(cure.fix)
+        if any(key in entries and entries[key].value != value for key, value in settings.items()):
+            continue
+        reason = f"{finding.code}: this assumes that {cure.assumes}. {cure.discards}".strip()
+        for key, value in settings.items():
+            entries.setdefault(key, Entry(value, reason))
     return entries

@@ -1,6 +1,6 @@
 """The preflight from end to end: config -> cases -> facts -> findings."""
 
-from collections import Counter
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,13 +10,14 @@ from segpilot.config import Config, resolver
 from segpilot.config.loading import make_config
 from segpilot.config.schema import MAX_CLASSES
 from segpilot.datasets import completion
-from segpilot.datasets.cases import Dataset
+from segpilot.datasets.cases import Case, Dataset
 from segpilot.datasets.layouts import read_dataset
 from segpilot.datasets.splits import split
+from segpilot.datasets.stored import StoredLayout
 from segpilot.errors import ConfigError, DataError
 from segpilot.parallel import in_parallel
 from segpilot.preflight.findings import SEVERITIES, Culprit, Finding, after_accepting
-from segpilot.preflight.renumbering import likely_class_count
+from segpilot.preflight.renumbering import Numbering, likely_class_count, mostly_blurred
 from segpilot.preflight.rules import Rule, all_rules
 from segpilot.preflight.scan.case import facts_of
 from segpilot.preflight.survey import Scanned, Survey
@@ -28,6 +29,8 @@ UNKNOWN = "unknown"  # the modality of a folder that doesn't say
 
 @dataclass(frozen=True)
 class Report:
+    """What the preflight found, with the errors first, and the facts that it went by."""
+
     survey: Survey
     findings: list[Finding]
 
@@ -41,75 +44,124 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        return not self.count("error")
+        """Whether training may start: no finding is an error."""
+        return self.count("error") == 0
 
     @property
     def verdict(self) -> str:
-        tally = " and ".join(counted(self.count(severity), severity) for severity in ("error", "warning"))
-        return f"{'Passed' if self.ok else 'Failed'}: {tally} in {counted(len(self.survey.scanned), 'case')}"
+        result = "Passed" if self.ok else "Failed"
+        errors = counted(self.count("error"), "error")
+        warnings = counted(self.count("warning"), "warning")
+        return f"{result}: {errors} and {warnings} in {counted(len(self.survey.scanned), 'case')}"
 
     def as_json(self) -> dict[str, Any]:
-        findings = [finding.as_json() for finding in self.findings]
-        return {"format": 1, "ok": self.ok, "class_voxels": self.survey.class_voxels(), "findings": findings}
+        """What `--json` writes. docs/preflight.md describes it."""
+        return {
+            "format": 1,
+            "ok": self.ok,
+            "class_voxels": self.survey.class_voxels(),
+            "findings": [finding.as_json() for finding in self.findings],
+        }
 
 
-def check(config: Config, progress: Progress = silent) -> Report:
-    """Check a config's data against it."""
+def check(config: Config, progress: Progress = silent, stored: StoredLayout | None = None) -> Report:
+    """Check a config's data against it. A fault of the data is a finding; one of the config raises ConfigError.
+
+    Args:
+        config: From `segpilot.config.load_config`.
+        progress: Is told how many cases have been read.
+        stored: The split, case names and channel order of a run that exists, which then hold.
+
+    Example:
+        report = check(load_config("configs/mine.yaml", ["data.fold=1"]))
+        print(report.ok, report.as_json()["class_voxels"])
+    """
     if Path(config.cache_dir).resolve().is_relative_to(Path(config.data.root).resolve()):
         raise ConfigError(f"cache_dir: {config.cache_dir} lies under data.root. Set a cache_dir outside it.")
     try:
-        report = judge(take_survey(config, progress), all_rules())
+        survey = take_survey(config, progress, stored)
     except DataError as error:
         return _without_cases(config, error)
+    report = judge(survey, all_rules())
     if report.ok:
         _check_completed(report.config)
     return report
 
 
 def check_folder(
-    root: str, num_classes: int | None = None, progress: Progress = silent, overrides: Sequence[str] = ()
+    root: str,
+    num_classes: int | None = None,
+    progress: Progress = silent,
+    overrides: Sequence[str] = (),
 ) -> Report:
-    """Check a folder without a config, and so without the rules about a recipe."""
-    content = {"num_classes": 2 if num_classes is None else num_classes, "data": {"root": root, "modality": UNKNOWN}}
-    config = make_config(content, "the command line", overrides)
+    """Check a folder without a config, and so without the rules about a recipe.
+
+    The modality comes from the data set, and the number of classes from its labels, unless they are given.
+    """
+    config = folder_config(root, num_classes, overrides)
     try:
         if config.data.modality == [UNKNOWN]:
             config = _with_modality(config, read_dataset(config).modality or [UNKNOWN])
         survey = take_survey(config, progress)
     except DataError as error:
         return _without_cases(config, error)
+
     config = survey.config
     if config.data.modality == [UNKNOWN] and survey.imaged:
-        channels = Counter(len(facts.channels) for _, facts in survey.imaged).most_common(1)[0][0]
+        channels = statistics.mode(len(facts.channels) for _, facts in survey.imaged)
         config = _with_modality(config, [UNKNOWN] * channels)
-    if num_classes is None:
-        named = len(completion.class_table(config.model_copy(update={"num_classes": 0}), survey.value_names))
-        ignored = {config.labels.ignore}
-        found = likely_class_count([{v: n for v, n in f.items() if v not in ignored} for f in survey.voxels_by_file])
-        config = config.model_copy(update={"num_classes": min(max(2, named or found), MAX_CLASSES)})
+    is_set = any(override.partition("=")[0].strip() == "num_classes" for override in overrides)
+    if num_classes is None and not is_set:
+        config = config.model_copy(update={"num_classes": _likely_num_classes(survey)})
     return judge(replace(survey, config=config), all_rules(["image", "data"]))
 
 
-def take_survey(config: Config, progress: Progress) -> Survey:
-    dataset = read_dataset(config)
+def folder_config(root: str, num_classes: int | None = None, overrides: Sequence[str] = ()) -> Config:
+    """The least config that names a folder."""
+    if num_classes is None:
+        num_classes = 2
+    content = {"num_classes": num_classes, "data": {"root": root, "modality": UNKNOWN}}
+    return make_config(content, "the command line", overrides)
+
+
+def take_survey(config: Config, progress: Progress, stored: StoredLayout | None = None) -> Survey:
+    """Find the cases, and read the facts of each."""
+    dataset = read_dataset(config, stored)
     cases = split(dataset, config.data)
     config, value_names = completion.with_labels(config, dataset)
     config = completion.with_spacing(config, cases)
-    scanned = in_parallel("Checking", lambda case: Scanned(case, facts_of(case, config)), cases, progress)
-    return Survey(config, dataset, scanned, value_names)
+
+    def scan(case: Case) -> Scanned:
+        return Scanned(case, facts_of(case, config))
+
+    return Survey(config, dataset, in_parallel("Checking", scan, cases, progress), value_names)
 
 
 def judge(survey: Survey, rules: Sequence[Rule]) -> Report:
+    """Give the classes their names, and run the rules."""
     value_names = completion.without_displaced(survey.config, survey.value_names, survey.source_voxels)
-    named = completion.with_names(survey.config, survey.dataset, value_names)
-    survey = replace(survey, config=named, declared_names=survey.config.class_names)
-    found = [finding for rule in rules for finding in rule(survey)]
-    findings = [part for finding in found for part in after_accepting(finding, named.preflight.accept)]
-    return Report(survey, sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity)))
+    config = completion.with_names(survey.config, survey.dataset, value_names)
+    survey = replace(survey, config=config, declared_names=survey.config.class_names)
+    findings = []
+    for rule in rules:
+        for finding in rule(survey):
+            findings += after_accepting(finding, config.preflight.accept)
+    findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
+    return Report(survey, findings)
+
+
+def _likely_num_classes(survey: Survey) -> int:
+    """As many as the data set names, or else as its labels hold."""
+    without_count = survey.config.model_copy(update={"num_classes": 0})
+    count = len(completion.class_table(without_count, survey.value_names))
+    if not count and not mostly_blurred(survey):
+        count = likely_class_count(Numbering(survey).files)
+    return min(max(2, count), MAX_CLASSES)
 
 
 def _with_modality(config: Config, modality: list[str]) -> Config:
-    return config.model_copy(update={"data": config.data.model_copy(update={"modality": modality})})
+    data = config.data.model_copy(update={"modality": modality})
+    return config.model_copy(update={"data": data})
 
 
 def _without_cases(config: Config, error: DataError) -> Report:
@@ -118,10 +170,20 @@ def _without_cases(config: Config, error: DataError) -> Report:
 
 
 def _check_completed(config: Config) -> None:
-    """What can be judged only once the data set has given its names and its spacing."""
+    """Raise for what can be judged only once the data set has given its names and its spacing."""
     make_config(config.plain(), "with this data set")
-    weight = config.loss.arguments.get("weight")
-    resolver.class_ids(config, "loss.weight", list(weight) if isinstance(weight, dict) else [])
-    resolver.class_ids(config, "inference.largest_component", config.inference.largest_component)
+    named_classes: dict[str, Sequence[int | str]] = {
+        "inference.largest_component": config.inference.largest_component,
+        "inference.keep_pieces": [name for name in config.inference.keep_pieces if name != "foreground"],
+    }
     for region, classes in config.regions.items():
-        resolver.class_ids(config, f"regions.{region}", classes)
+        named_classes[f"regions.{region}"] = classes
+    for pattern, classes in config.labels.annotated.items():
+        named_classes[f"labels.annotated.{pattern}"] = classes
+    weight = config.loss.arguments.get("weight")
+    if isinstance(weight, dict) and config.train_on == "classes":
+        named_classes["loss.weight"] = list(weight)
+    for key, names in named_classes.items():
+        resolver.class_ids(config, key, names)
+    if config.train_on == "regions":
+        resolver.region_memberships(config)

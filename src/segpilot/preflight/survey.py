@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from segpilot.config import Config
+from segpilot.config.resolver import annotated_classes
 from segpilot.datasets.cases import Case, Dataset
+from segpilot.errors import ConfigError
 from segpilot.preflight.findings import Culprit
-from segpilot.preflight.renumbering import noisy_peak
-from segpilot.preflight.scan.facts import CaseFacts, ValueFacts
+from segpilot.preflight.label_kinds import holds_a_scan
+from segpilot.preflight.scan.facts import CaseFacts, ClassShape, ValueFacts
 from segpilot.volumes.labels import LabelMap
 
 
@@ -20,87 +22,164 @@ class Scanned(NamedTuple):
     facts: CaseFacts
 
 
+@dataclass(frozen=True)
+class ClassInCase:
+    """One class in one label."""
+
+    case: Case
+    facts: CaseFacts
+    shape: ClassShape
+
+
+@dataclass(frozen=True)
+class ClassRow:
+    """A row of the table of classes."""
+
+    number: int
+    name: str
+    training_cases: int
+    validation_cases: int
+    voxels: int
+
+
 @dataclass
 class Survey:
+    """What a rule is given. scan/facts.py lists what is known of each case.
+
+    Args:
+        config: Completed with what the data set says.
+        dataset: As its layout was read.
+        scanned: Every training and validation case, with its facts. Those of a file that can't be read are empty,
+            so most rules go through `imaged` or `labelled`.
+        value_names: The data set's own names for its source values.
+        declared_names: `class_names` as the user wrote them.
+
+    Example:
+        for case, facts in survey.labelled:
+            for number, shape in survey.shapes(facts).items():
+                print(case.name, survey.named(number), shape.voxels * facts.voxel_ml)
+    """
+
     config: Config
     dataset: Dataset
     scanned: list[Scanned]
-    value_names: dict[int, str] = field(default_factory=dict)  # the data set's own
-    declared_names: list[str] | None = None  # class_names as the user wrote them
+    value_names: dict[int, str] = field(default_factory=dict)
+    declared_names: list[str] | None = None
 
     @cached_property
     def label_map(self) -> LabelMap:
         return LabelMap.of(self.config)
 
     def label_is_image(self, facts: CaseFacts) -> bool:
-        """Many values, which change from voxel to voxel, and are not just noise around two."""
-        if any(fault.code == "label-is-image" for fault in facts.faults):
-            return True
-        many = len(facts.values) > max(32, self.config.num_classes + 1)
-        voxels = {value: entry.voxels for value, entry in facts.values.items()}
-        return many and facts.roughness > 0.6 and not noisy_peak(voxels)
+        return holds_a_scan(facts, self.config.num_classes)
 
     @cached_property
     def labelled(self) -> list[Scanned]:
         """The cases whose label values could be counted."""
-        return [s for s in self.scanned if s.facts.values and not self.label_is_image(s.facts)]
+        return [entry for entry in self.scanned if entry.facts.values and not self.label_is_image(entry.facts)]
 
     @cached_property
     def imaged(self) -> list[Scanned]:
         """The cases whose image could be read, and is no mask."""
-        return [s for s in self.scanned if s.facts.channels and not self.label_is_image(s.facts)]
+        return [entry for entry in self.scanned if entry.facts.channels and not self.label_is_image(entry.facts)]
 
     @cached_property
     def voxels_by_file(self) -> list[Counter[int]]:
-        return [Counter({value: entry.voxels for value, entry in f.values.items()}) for _, f in self.labelled]
+        """For each of `labelled`, its voxels by source value."""
+        counts = []
+        for _, facts in self.labelled:
+            counts.append(Counter({value: entry.voxels for value, entry in facts.values.items()}))
+        return counts
 
     @cached_property
     def source_voxels(self) -> Counter[int]:
-        return sum(self.voxels_by_file, Counter())
+        """The voxels of each source value, in all labels together."""
+        total: Counter[int] = Counter()
+        for voxels in self.voxels_by_file:
+            total.update(voxels)
+        return total
 
     @cached_property
     def class_of(self) -> dict[int, int | None]:
+        """For each source value that occurs: its class, IGNORED, or None if it is out of range."""
         return {value: self.label_map.class_of(value) for value in sorted(self.source_voxels)}
 
     @cached_property
     def numbering_holds(self) -> bool:
-        """Most labels are in range. If not, what is said about classes would only echo that."""
-        in_range = [all(self.class_of[value] is not None for value in file) for file in self.voxels_by_file]
-        return 2 * sum(in_range) > len(in_range)
+        """Whether most labels are in range. If not, what is said about classes would only echo that."""
+        in_range = 0
+        for voxels in self.voxels_by_file:
+            if all(self.class_of[value] is not None for value in voxels):
+                in_range += 1
+        return in_range > len(self.voxels_by_file) / 2
 
     def classes(self, facts: CaseFacts) -> dict[int, list[ValueFacts]]:
+        """The classes in a label, background included, each with the facts of the source values that make it up."""
         found: dict[int, list[ValueFacts]] = {}
         for value, entry in facts.values.items():
-            if (number := self.class_of.get(value)) is not None and number >= 0:
+            number = self.class_of.get(value)
+            if number is not None and number >= 0:
                 found.setdefault(number, []).append(entry)
         return found
 
+    def shapes(self, facts: CaseFacts) -> dict[int, ClassShape]:
+        """The foreground classes in a label, each with its pieces. Empty if it isn't on its image's grid."""
+        return {number: shape for number, shape in facts.shapes.items() if number < self.config.num_classes}
+
+    @cached_property
+    def by_class(self) -> dict[int, list[ClassInCase]]:
+        """For each foreground class, ascending, the labels that hold it. Empty if the numbering is at fault."""
+        if not self.numbering_holds or 0 not in self.class_of.values():
+            return {}
+        found: dict[int, list[ClassInCase]] = {}
+        for case, facts in self.labelled:
+            for number, shape in self.shapes(facts).items():
+                found.setdefault(number, []).append(ClassInCase(case, facts, shape))
+        return dict(sorted(found.items()))
+
+    def annotated(self, case: Case) -> list[int]:
+        """The classes that a case annotates, by `labels.annotated`, with the background."""
+        try:
+            return annotated_classes(self.config, case.name)
+        except ConfigError:  # the names may be what another finding is about; if not, `check` raises this
+            return list(range(self.config.num_classes))
+
     def class_voxels(self, part: str | None = None) -> list[int]:
+        """The voxels of each class in the "training" or the "validation" cases, or in all."""
         voxels = [0] * self.config.num_classes
         for case, facts in self.labelled:
-            for number, entries in self.classes(facts).items() if part in (None, case.part) else ():
-                voxels[number] += sum(entry.voxels for entry in entries)
+            if part in (None, case.part):
+                for number, entries in self.classes(facts).items():
+                    voxels[number] += sum(entry.voxels for entry in entries)
         return voxels
 
-    def class_rows(self) -> list[tuple[str, int, int, int]]:
-        """For each class: its name, the training and the validation cases that have it, and its voxels."""
-        cases = Counter((number, case.part) for case, facts in self.labelled for number in self.classes(facts))
-        return [
-            (name, cases[number, "training"], cases[number, "validation"], voxels)
-            for number, (name, voxels) in enumerate(zip(self.config.names, self.class_voxels(), strict=False))
-        ]
+    def class_rows(self) -> list[ClassRow]:
+        training: Counter[int] = Counter()
+        validation: Counter[int] = Counter()
+        for case, facts in self.labelled:
+            cases = training if case.part == "training" else validation
+            cases.update(self.classes(facts).keys())
+        rows = []
+        for number, (name, voxels) in enumerate(zip(self.config.names, self.class_voxels(), strict=False)):
+            rows.append(ClassRow(number, name, training[number], validation[number], voxels))
+        return rows
 
     def named(self, number: int) -> str:
-        return f"{number} ({self.config.class_names[number]})" if self.config.class_names else str(number)
+        """A class as messages give it: '2 (liver)', or '2' if the classes have no names."""
+        names = self.config.class_names or []
+        if number >= len(names):
+            return str(number)
+        return f"{number} ({names[number]})"
 
     def culprit(self, case: Case | None, file: Path | str, detail: str = "", spot: list[int] | None = None) -> Culprit:
-        path, root = _absolute(str(file)), _absolute(self.config.data.root)
-        shown = path.relative_to(root) if path != root and path.is_relative_to(root) and self.scanned else file
-        return Culprit(case, Path(shown).as_posix(), detail, spot)
+        """A file to name in a finding. One under `data.root` is named relative to that."""
+        path = Path(os.path.abspath(file))
+        root = Path(os.path.abspath(self.config.data.root))
+        shown = Path(file)
+        if self.scanned and path != root and path.is_relative_to(root):
+            shown = path.relative_to(root)
+        return Culprit(case, shown.as_posix(), detail, spot)
 
     def label_of(self, case: Case, detail: str = "", spot: list[int] | None = None) -> Culprit:
+        """A case's label, to name in a finding."""
         return self.culprit(case, case.label or case.label_files[0].parent, detail, spot)
-
-
-def _absolute(path: str) -> Path:
-    return Path(os.path.abspath(path))

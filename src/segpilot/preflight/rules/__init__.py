@@ -6,12 +6,15 @@ one more function in a file that exists. docs/preflight.md has an example.
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from segpilot.preflight.findings import Findings
-from segpilot.preflight.survey import Survey
+from segpilot.config import Config
+from segpilot.datasets.cases import Case, Dataset
+from segpilot.preflight.findings import Finding, Findings
+from segpilot.preflight.scan.facts import CaseFacts
+from segpilot.preflight.survey import Scanned, Survey
 
 Scope = Literal["image", "data", "recipe"]
 SCOPES: tuple[Scope, ...] = ("image", "data", "recipe")
@@ -62,6 +65,13 @@ def all_rules(scopes: Collection[Scope] = SCOPES) -> list[Rule]:
             if isinstance(member, Rule) and member.scope in scopes and member not in rules:
                 rules.append(member)
     return rules
+
+
+def image_findings(case: Case, facts: CaseFacts, config: Config, rules: Sequence[Rule]) -> list[Finding]:
+    """The errors and warnings that these rules give on one scan by itself."""
+    survey = Survey(config, Dataset([]), [Scanned(case, facts)])
+    findings = [finding for check in rules for finding in check(survey)]
+    return [finding for finding in findings if finding.severity != "note"]
 
 
 IMAGE_RULES = all_rules(["image"])

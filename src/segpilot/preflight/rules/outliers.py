@@ -1,94 +1,142 @@
 """Findings about a case that is far from the rest.
 
-Far means both: many robust standard deviations, and a difference that matters. The first spares classes
-that vary, such as tumours; the second spares data sets whose cases are all alike.
+Far means both many robust standard deviations and a difference that matters. The first spares classes that
+vary, such as tumours. The second spares data sets whose cases are all alike.
 """
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from segpilot.datasets.cases import Case
 from segpilot.preflight.findings import Finding, Findings
+from segpilot.preflight.oddities import oddities, usual_channels, why_not_hounsfield
 from segpilot.preflight.rules import rule
-from segpilot.preflight.scan.facts import CaseFacts, ValueFacts, middle
-from segpilot.preflight.survey import Survey
+from segpilot.preflight.scan.facts import CaseFacts, ValueFacts
+from segpilot.preflight.survey import Scanned, Survey
 from segpilot.text import counted
 from segpilot.volumes.grid import format_shape
 
 LEAST_CASES = 5
 DEVIATIONS = 6.0
+LEAST_SHIFT = (0.15, 0.15, 0.3)  # of the field of view; scans differ most in how far down they reach
+LEAST_VOLUME_FACTOR = 5
+LEAST_HU = 150
 _DIRECTIONS = (("left", "right"), ("posterior", "anterior"), ("inferior", "superior"))
 
 
-def far_from_median(rows: Sequence[Sequence[float]], least: Sequence[float] | float) -> np.ndarray:
-    """Each row's difference from the median where it is an outlier, and 0 elsewhere."""
+def far_from_median(rows: Sequence[Sequence[float]] | np.ndarray, least: Sequence[float] | float) -> np.ndarray:
+    """Each entry's difference from its column's median where it is an outlier, and 0 elsewhere."""
     difference = np.array(rows) - np.median(rows, axis=0)
     deviation = 1.4826 * np.median(np.abs(difference), axis=0)
-    return np.where(np.abs(difference) > np.maximum(DEVIATIONS * deviation, least), difference, 0)
+    is_far = np.abs(difference) > np.maximum(DEVIATIONS * deviation, least)
+    return np.where(is_far, difference, 0)
 
 
 @rule("size-outlier")
 def sizes(survey: Survey) -> Findings:
-    sized = [(case, facts.field_of_view) for case, facts in survey.scanned if facts.field_of_view]
+    sized = [entry for entry in survey.scanned if entry.facts.field_of_view]
     if len(sized) < LEAST_CASES:
         return
-    far = far_from_median([np.log(field).tolist() for _, field in sized], math.log(2))
-    culprits = [
-        survey.culprit(case, case.images[0], f"{format_shape(np.round(field))} mm")
-        for (case, field), row in zip(sized, far, strict=True)
-        if row.any()
-    ]
+    fields = np.array([facts.field_of_view for _, facts in sized])
+    far = far_from_median(np.log(fields), math.log(2)).any(axis=1)
+    culprits = []
+    for index in np.flatnonzero(far):
+        case = sized[index].case
+        culprits.append(survey.culprit(case, case.images[0], f"{format_shape(fields[index].round())} mm"))
     if culprits:
-        usual = format_shape(np.median([field for _, field in sized], axis=0).round())
+        usual = format_shape(np.median(fields, axis=0).round())
         summary = f"{counted(len(culprits), 'scan')}: a field of view far from the usual {usual} mm."
         advice = "The header may have lost its voxel size, or the scan shows another part of the body."
         yield Finding("size-outlier", "warning", summary, culprits, advice)
+
+
+@dataclass(frozen=True)
+class _Measured:
+    """One class in one case."""
+
+    case: Case
+    spot: list[int]
+    centre: list[float]
+    log_volume: float
+    intensity: float
 
 
 @rule("class-outlier")
 def classes(survey: Survey) -> Findings:
     if not survey.numbering_holds:
         return
-    by_class: dict[int, list[tuple[Case, ValueFacts, list[float]]]] = defaultdict(list)
     is_ct = survey.config.data.modality[0].upper() == "CT"
-    for case, facts in survey.labelled:
+    by_class: dict[int, list[_Measured]] = defaultdict(list)
+    for case, facts in _with_sound_scans(survey, is_ct):
         for number, entries in survey.classes(facts).items():
-            largest = max(entries, key=lambda entry: entry.voxels)
-            if number and largest.intensities:
-                by_class[number].append((case, largest, _describe(entries, largest, facts, is_ct)))
-    least = [0.15, 0.15, 0.3, math.log(5), 150 if is_ct else 1.0]  # scans differ most in how far down they reach
+            if number and entries[0].intensities:
+                by_class[number].append(_measure(case, facts, entries, is_ct))
+
     remarks: dict[str, list[str]] = defaultdict(list)
-    spots: dict[str, tuple[Case, list[int]]] = {}
-    for number, found in sorted(by_class.items()):
-        if len(found) >= LEAST_CASES:
-            for (case, entry, _), row in zip(found, far_from_median([f[2] for f in found], least), strict=True):
-                if row.any():
-                    remarks[case.name].append(f"class {survey.named(number)} {_remark(row)}")
-                    spots.setdefault(case.name, (case, entry.spot))
-    culprits = [survey.label_of(case, "; ".join(remarks[name][:3]), spot) for name, (case, spot) in spots.items()]
+    first_of: dict[str, _Measured] = {}
+    for number, measured in sorted(by_class.items()):
+        if len(measured) < LEAST_CASES:
+            continue
+        for entry, remark in zip(measured, _remarks(measured, is_ct), strict=True):
+            if remark:
+                remarks[entry.case.name].append(f"class {survey.named(number)} {remark}")
+                first_of.setdefault(entry.case.name, entry)
+
+    culprits = []
+    for name, entry in first_of.items():
+        culprits.append(survey.label_of(entry.case, "; ".join(remarks[name][:3]), entry.spot))
     if culprits:
         summary = f"{counted(len(culprits), 'label')}: a class that is unlike in the other cases."
         advice = "Look for swapped ids, a mirrored mask or a mask of another scan; --html shows the spot."
         yield Finding("class-outlier", "warning", summary, culprits, advice)
 
 
-def _describe(entries: list[ValueFacts], largest: ValueFacts, facts: CaseFacts, is_ct: bool) -> list[float]:
-    """Where a class lies, the logarithm of its volume, and its intensity."""
-    voxels = [entry.voxels for entry in entries]
-    centre = np.average([entry.centre for entry in entries], axis=0, weights=voxels)
-    intensity, scan = middle(largest.intensities[0]), facts.channels[0].quantiles
+def _with_sound_scans(survey: Survey, is_ct: bool) -> list[Scanned]:
+    """The labelled cases but those whose scan is the odd one out, and would get its label blamed."""
+    usual = usual_channels([facts for _, facts in survey.imaged], survey.config)
+    imaged = [entry for entry in survey.labelled if entry.facts.channels]
+    kinds = []
+    for _, facts in imaged:
+        own = {oddity.kind for oddity in oddities(facts, survey.config, usual)}
+        if is_ct and why_not_hounsfield(facts.channels[0]):
+            own.add("not Hounsfield")
+        kinds.append(frozenset(own))
+    if not kinds:
+        return []
+    usual_kinds = statistics.mode(kinds)
+    return [entry for entry, own in zip(imaged, kinds, strict=True) if own <= usual_kinds]
+
+
+def _measure(case: Case, facts: CaseFacts, entries: list[ValueFacts], is_ct: bool) -> _Measured:
+    voxels = np.array([entry.voxels for entry in entries])
+    centre = voxels @ [entry.centre for entry in entries] / voxels.sum()
+    largest = entries[voxels.argmax()]
+    intensity = statistics.median(largest.intensities[0])
     if not is_ct:  # other scales differ from scan to scan
-        intensity = (intensity - float(np.mean(scan))) / (float(np.std(scan)) or 1.0)
-    return [*centre, math.log(sum(voxels) * math.prod(facts.spacing)), intensity]
+        scan = np.array(facts.channels[0].quantiles)
+        intensity = (intensity - scan.mean()) / (scan.std() or 1.0)
+    return _Measured(case, largest.spot, centre.tolist(), math.log(voxels.sum() * facts.voxel_ml), intensity)
 
 
-def _remark(difference: np.ndarray) -> str:
-    remarks = [f"lies far {_DIRECTIONS[axis][int(difference[axis] > 0)]}" for axis in range(3) if difference[axis]]
-    if difference[3]:
-        remarks.append(f"has {math.exp(difference[3]):.2g} times the usual volume")
-    if difference[4]:
-        remarks.append(f"is much {'brighter' if difference[4] > 0 else 'darker'}")
-    return " and ".join(remarks)
+def _remarks(measured: list[_Measured], is_ct: bool) -> list[str]:
+    """For each case, how the class differs from the other cases'. Empty where it doesn't."""
+    shifts = far_from_median([entry.centre for entry in measured], LEAST_SHIFT)
+    log_factors = far_from_median(np.array([entry.log_volume for entry in measured]), math.log(LEAST_VOLUME_FACTOR))
+    brightness = far_from_median(np.array([entry.intensity for entry in measured]), LEAST_HU if is_ct else 1.0)
+    remarks = []
+    for shift, log_factor, brighter in zip(shifts, log_factors, brightness, strict=True):
+        clauses = []
+        for along_axis, (backwards, forwards) in zip(shift, _DIRECTIONS, strict=True):
+            if along_axis:
+                clauses.append(f"lies far {forwards if along_axis > 0 else backwards}")
+        if log_factor:
+            clauses.append(f"has {math.exp(log_factor):.2g} times the usual volume")
+        if brighter:
+            clauses.append(f"is much {'brighter' if brighter > 0 else 'darker'}")
+        remarks.append(" and ".join(clauses))
+    return remarks

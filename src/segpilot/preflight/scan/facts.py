@@ -1,10 +1,12 @@
-"""All that is kept of a case after one pass over its files. Stored as JSON, by content and settings."""
+"""All that is kept of a case after one pass over its files. It is stored as JSON."""
+
+import math
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-VERSION = 1  # raise it with any change to what a fact means
 LEVELS = np.array([0.005, *np.linspace(0.025, 0.975, 20), 0.995])  # the quantiles that are kept
+MAIN_PIECE = 0.1  # a piece with this share of the largest one's voxels is a main piece
 
 
 class Record(BaseModel):
@@ -19,44 +21,125 @@ class Fault(Record):
     cause: str
     note: bool = False
     spot: list[int] | None = None  # a voxel of the image
-    cures: list[str] = []
+    cures: list[str] = []  # the keys of `labels` that may help
+    uncovered: int = 0  # of a label on another grid: its labelled voxels that lie outside the image
 
 
 class ValueFacts(Record):
     """Of one source value in one label."""
 
     voxels: int
+    runs: int  # stretches of this value along the file's first axis
     first: list[int]  # in the label's file
     spot: list[int]  # a voxel of the image, near the middle of the value's
     centre: list[float]  # as a share of the field of view, towards right, anterior and superior
-    survivors: int  # on the network's grid
-    cropped_away: bool = False
-    intensities: list[list[float]] = []  # a channel's quantiles at LEVELS, over a sample of these voxels
+    intensities: list[list[float]] = []  # each channel's quantiles at LEVELS, over a sample of these voxels
+    outside_body: float = 0.0  # the share of that sample which lies in the air around the body
+    outside_if_mirrored: list[float] = []  # the same, with the label mirrored along each of those three axes
+
+
+class Piece(Record):
+    """Voxels of one class that touch each other, be it only at a corner."""
+
+    voxels: int
+    voxel: list[int]  # one near its middle, in the label's file
+    distance_mm: float  # from that voxel to the nearest main piece; 0 for a main piece
+    survives: bool  # some of it is left after resampling and cropping
+
+
+class Gap(Record):
+    """Slices without a class, between slices with it."""
+
+    axis: int  # of the label's file
+    first: int
+    last: int
+    voxel: list[int]  # in the gap, in the label's file
+    abruptness: float  # the area that the class covers on both sides, as a share of its largest cross-section
+
+
+class ClassShape(Record):
+    """How one class lies in one label."""
+
+    voxels: int
+    piece_count: int
+    pieces: list[Piece]  # the largest first; of very many, only the largest
+    gaps: list[Gap]
+    cropped_voxels: int  # outside the foreground crop
+    skipped_voxels: int  # inside the crop, in pieces that fall between the new samples
+    survives: bool
+
+    @property
+    def main_pieces(self) -> list[Piece]:
+        return [piece for piece in self.pieces if piece.voxels >= MAIN_PIECE * self.pieces[0].voxels]
+
+
+class Padding(Record):
+    """One exact value that fills part of a volume from its edges."""
+
+    value: float
+    share: float  # of the volume
+    edge_share: float  # of its twelve edges
 
 
 class ChannelFacts(Record):
+    """Of one channel of an image. All but `lowest` and `highest` is estimated on a lattice of its voxels."""
+
     file: str
     lowest: float
     highest: float
-    quantiles: list[float]
+    quantiles: list[float]  # at LEVELS
+    distinct_values: int
+    deviation: float  # the standard deviation
+    edge_value: float  # the median along the volume's twelve edges
+    paddings: list[Padding]
+    unpadded_low: float  # these two span the middle 99% of the voxels that are no padding
+    unpadded_high: float
+    wrapped: bool  # some values overflowed their integer type, and came back at its other end
+
+
+class HeaderFacts(Record):
+    """Of the header of a case's first image."""
+
+    has_position: bool = True
+    is_blank: bool = False  # it is what nibabel or ITK write for a bare array
+    shear_degrees: float = 0.0
 
 
 class CaseFacts(Record):
-    digests: dict[str, str] = {}
+    """What the rules know of a case."""
+
+    digests: dict[str, str] = {}  # of each file's bytes
     faults: list[Fault] = []
-    spacing: list[float] = []  # these three follow the axes after reorienting
+    header: HeaderFacts = HeaderFacts()
+
+    # These three follow the axes after reorienting.
+    spacing: list[float] = []
     field_of_view: list[float] = []
     target_shape: list[int] = []  # resampled and cropped
+
     channels: list[ChannelFacts] = []  # empty if the image is unreadable
-    fingerprint: str = ""
-    values: dict[int, ValueFacts] = {}  # empty if the label is unusable
+    image_hash: str = ""  # equal for the same values in any type and axis order
+
+    values: dict[int, ValueFacts] = {}  # by source value; empty if the label is unusable
+    shapes: dict[int, ClassShape] = {}  # by class, after labels.map, without the background
+    foreground_pieces: list[int] = []  # the voxels of each piece that all classes form together
     roughness: float = 0.0  # how often the label changes, by voxels of any but its commonest value
+    turning: float = 0.0  # the share of its changes along a row that reverse the change before
+    label_to_image: list[list[int]] = []  # the matrix between their voxel indices, if they share a grid
+
+    @property
+    def voxel_ml(self) -> float:
+        return math.prod(self.spacing) / 1000
+
+    def on_image(self, voxel: list[int]) -> list[int] | None:
+        """The image's voxel that lies at this voxel of the label's file."""
+        if not self.label_to_image:
+            return None
+        return (np.array(self.label_to_image) @ [*voxel, 1])[:3].tolist()
 
 
 def share_between(quantiles: list[float], low: float, high: float) -> float:
+    """The share of the voxels that lie between two values, to the nearest 5%."""
     evenly_spaced = np.array(quantiles[1:-1])
-    return float(((evenly_spaced > low) & (evenly_spaced < high)).mean())
-
-
-def middle(quantiles: list[float]) -> float:
-    return float(np.median(quantiles))
+    between = (evenly_spaced > low) & (evenly_spaced < high)
+    return float(between.mean())

@@ -1,45 +1,68 @@
 """One channel of an image, reduced to facts as its slabs stream past."""
 
+import functools
 import math
 
 import numpy as np
 import xxhash
 
 from segpilot.datasets.reading import cure_non_finite
-from segpilot.preflight.scan.facts import LEVELS, ChannelFacts, Fault
+from segpilot.preflight.scan.facts import LEVELS, ChannelFacts, Fault, Padding
 from segpilot.volumes.grid import Grid, peaks
+
+LATTICE = 64  # voxels along each axis, on which the intensities' distribution is estimated
 
 
 class ChannelScan:
+    """Takes a channel's slabs through `add`, and then answers questions about it.
+
+    Args:
+        file: The name for faults.
+        grid: The channel's own grid.
+        positions: The voxels, as (voxel, axis) on `grid`, whose values end up in `sampled`.
+        replacement: What stands in for NaN and infinity. With None, they are a fault.
+    """
+
     def __init__(self, file: str, grid: Grid, positions: np.ndarray, replacement: float | None) -> None:
-        """`positions`, on `grid`, are the voxels whose values end up in `sampled`."""
-        self._file, self._grid, self._replacement, self._slices = file, grid, replacement, 0
+        self._file = file
+        self._grid = grid
+        self._replacement = replacement
+        self._slices = 0
+        self._is_8_bit = False
+
         offsets = np.ravel_multi_index(tuple(positions.T), grid.shape, order="F")
         self._order = np.argsort(offsets)
         self._offsets = offsets[self._order]
         self.sampled = np.zeros(len(offsets), np.float32)
+
         self.lowest = math.inf
-        self.peaks = [np.full(length, -np.inf) for length in grid.shape]
-        # A lattice that flips and transposes onto itself, so that a copy in another axis order is found.
-        halves = [np.linspace(0, (length - 1) // 2, 32).astype(int) for length in grid.shape]
-        self._lattice = [np.union1d(half, n - 1 - half) for half, n in zip(halves, grid.shape, strict=True)]
-        self._on_lattice: list[np.ndarray] = []
+        self._peaks = [np.full(length, -np.inf) for length in grid.shape]
+        self._indices = [lattice_indices(length) for length in grid.shape]
+        self._lattice = np.empty([len(indices) for indices in self._indices], np.float32, order="F")
         self._non_finite = 0
         self._first_non_finite: np.ndarray | None = None
 
     def add(self, slab: np.ndarray) -> None:
-        start, stop = self._slices, self._slices + slab.shape[2]
-        slab = self._finite(slab) if slab.dtype.kind == "f" else slab
+        start = self._slices
+        stop = start + slab.shape[2]
+        self._is_8_bit = slab.dtype == np.int8
+        if slab.dtype.kind == "f":
+            slab = self._finite(slab)
+
         across, down, along = peaks(slab)
-        np.maximum(self.peaks[0], across, out=self.peaks[0])
-        np.maximum(self.peaks[1], down, out=self.peaks[1])
-        self.peaks[2][start:stop] = along
+        np.maximum(self._peaks[0], across, out=self._peaks[0])
+        np.maximum(self._peaks[1], down, out=self._peaks[1])
+        self._peaks[2][start:stop] = along
         self.lowest = min(self.lowest, float(slab.min()))
+
         plane = slab.shape[0] * slab.shape[1]
-        here = slice(*np.searchsorted(self._offsets, [start * plane, stop * plane]))
+        here = slice(*self._offsets.searchsorted([start * plane, stop * plane]))
         self.sampled[self._order[here]] = slab.ravel(order="F")[self._offsets[here] - start * plane]
-        x, y, z = self._lattice
-        self._on_lattice.append(slab.T[np.ix_(z[(z >= start) & (z < stop)] - start, y, x)].astype(np.float32))
+
+        x, y, z = self._indices
+        here = slice(*z.searchsorted([start, stop]))
+        rows = slab.T[z[here, None] - start, y]
+        self._lattice.T[here] = rows if len(x) == slab.shape[0] else rows.take(x, axis=2)
         self._slices = stop
 
     def _finite(self, slab: np.ndarray) -> np.ndarray:
@@ -51,31 +74,119 @@ class ChannelScan:
         if self._replacement is None:
             self._non_finite += finite.size - np.count_nonzero(finite)
             if self._first_non_finite is None:
-                self._first_non_finite = np.add(np.unravel_index(finite.argmin(), slab.shape), [0, 0, self._slices])
+                in_slab = np.unravel_index(finite.argmin(), slab.shape)
+                self._first_non_finite = np.add(in_slab, [0, 0, self._slices])
         return cure_non_finite(slab, self._replacement or 0.0)
 
     def fault(self, image: Grid) -> Fault | None:
+        """Its voxels that aren't finite, with a spot on the grid of the case's first image."""
         if self._first_non_finite is None:
             return None
         cause = f"{self._non_finite:,} voxels, the first at {tuple(self._first_non_finite.tolist())}"
-        spot = (self._grid.voxels_in(image) @ [*self._first_non_finite, 1])[:3].round().astype(int).tolist()
+        on_image = self._grid.voxels_in(image) @ [*self._first_non_finite, 1]
+        spot = on_image[:3].round().astype(int).tolist()
         return Fault(code="image-not-finite", file=self._file, cause=cause, spot=spot)
 
     def peaks_on(self, image: Grid) -> list[np.ndarray]:
+        """The highest value in each slice, along each axis of the case's first image."""
+        if image is self._grid:
+            return self._peaks
         steps = self._grid.voxels_in(image)[:3, :3].round().astype(int)
-        return [self.peaks[np.abs(row).argmax()][:: row.sum()] for row in steps]
+        return [self._peaks[np.abs(row).argmax()][:: row.sum()] for row in steps]
+
+    def lattice_on(self, image: Grid) -> np.ndarray:
+        """The values on the lattice, in the axis order of the case's first image."""
+        if image is self._grid:
+            return self._lattice
+        return self._grid.reorder(self._lattice, image)
 
     def facts(self) -> ChannelFacts:
-        values = np.sort(np.concatenate(self._on_lattice), axis=None)
-        quantiles = values[(LEVELS * values.size).astype(int)].tolist()
-        return ChannelFacts(file=self._file, lowest=self.lowest, highest=self.peaks[2].max(), quantiles=quantiles)
+        values = np.sort(self._lattice.ravel(order="F"))
+        edges = np.sort(_edges(self._lattice))
+        highest = float(self._peaks[2].max())
+        paddings = _paddings(values, edges)
+        unpadded = _without(values, paddings)
+        extremes_are_padding = any(padding.value in (self.lowest, highest) and padding.value for padding in paddings)
+        return ChannelFacts(
+            file=self._file,
+            lowest=self.lowest,
+            highest=highest,
+            quantiles=values[(LEVELS * values.size).astype(int)].tolist(),
+            distinct_values=1 + np.count_nonzero(values[1:] != values[:-1]),
+            deviation=self._deviation(values),
+            edge_value=edges[edges.size // 2],
+            paddings=paddings,
+            unpadded_low=unpadded[int(0.005 * unpadded.size)],
+            unpadded_high=unpadded[int(0.995 * unpadded.size)],
+            wrapped=not extremes_are_padding and _is_wrapped(values, self.lowest, highest, self._is_8_bit),
+        )
 
-    def fingerprint(self) -> str:
-        """Equal for the same values in any type and axis order: each slice's peak and its lattice's sum."""
-        lattice = np.concatenate(self._on_lattice).T + np.float32(0)  # adding 0 turns -0.0 into 0.0
-        bits, profiles = lattice.view(np.uint32), []  # whole numbers, so that a sum's order doesn't matter
-        for axis, tops in enumerate(self.peaks):
-            sums = bits.sum(axis=tuple({0, 1, 2} - {axis}), dtype=np.uint64)
-            tops = tops.astype(np.float32) + np.float32(0)
-            profiles.append(min(sums[::way].tobytes() + tops[::way].tobytes() for way in (1, -1)))
+    def _deviation(self, values: np.ndarray) -> float:
+        """The lattice misses single hot voxels, so each slice's peak gives a lower bound."""
+        evenly_spaced = values[:: max(1, values.size // 4096)].astype(float)
+        mean = evenly_spaced.mean()
+        extremes = np.append(self._peaks[2], self.lowest)
+        of_extremes = ((extremes - mean) ** 2).sum() / math.prod(self._grid.shape)
+        return math.sqrt(max(evenly_spaced.var(), of_extremes))
+
+    def value_hash(self) -> str:
+        """Equal for the same values in any type and axis order: of each slice's peak and its lattice's sum."""
+        lattice = self._lattice + np.float32(0)  # adding 0 turns -0.0 into 0.0
+        bits = lattice.view(np.uint32)  # whole numbers, so that a sum's order doesn't matter
+        plane = bits.sum(axis=2, dtype=np.uint64)
+        sums = [plane.sum(axis=1), plane.sum(axis=0), bits.sum(axis=(0, 1), dtype=np.uint64)]
+        profiles = []
+        for slice_sums, slice_peaks in zip(sums, self._peaks, strict=True):
+            tops = slice_peaks.astype(np.float32) + np.float32(0)
+            forwards = slice_sums.tobytes() + tops.tobytes()
+            backwards = slice_sums[::-1].tobytes() + tops[::-1].tobytes()
+            profiles.append(min(forwards, backwards))
         return xxhash.xxh3_128_hexdigest(b"".join(sorted(profiles)))
+
+
+@functools.cache
+def lattice_indices(length: int) -> np.ndarray:
+    """They are the same from either end, so that a copy of a scan in another axis order has the same lattice."""
+    half = np.linspace(0, (length - 1) // 2, LATTICE // 2).astype(int)
+    return np.array(sorted({*half, *(length - 1 - half)}))
+
+
+def _edges(volume: np.ndarray) -> np.ndarray:
+    """The values along a volume's twelve edges."""
+    x, y, z = (slice(None, None, max(1, length - 1)) for length in volume.shape)  # the first and the last index
+    return np.concatenate([volume[:, y, z], volume[x, :, z], volume[x, y, :]], axis=None)
+
+
+def _count(ascending: np.ndarray, low: float, high: float) -> int:
+    """How many values lie from `low` to `high`, both included."""
+    return int(ascending.searchsorted(np.float32(high), "right") - ascending.searchsorted(np.float32(low), "left"))
+
+
+def _paddings(values: np.ndarray, edges: np.ndarray) -> list[Padding]:
+    """The values that fill a tenth of the edges, and some of the volume. Both arrays are ascending."""
+    paddings = []
+    tenth = max(1, edges.size // 10)
+    for value in sorted(set(edges[tenth:][edges[tenth:] == edges[:-tenth]].tolist())):
+        share = _count(values, value, value) / values.size
+        if share >= 0.005:
+            paddings.append(Padding(value=value, share=share, edge_share=_count(edges, value, value) / edges.size))
+    return paddings
+
+
+def _without(values: np.ndarray, paddings: list[Padding]) -> np.ndarray:
+    """The values that are no padding, or all of them if nothing else is left."""
+    rest = values
+    for padding in paddings:
+        rest = rest[rest != np.float32(padding.value)]
+    return rest if rest.size else values
+
+
+def _is_wrapped(values: np.ndarray, lowest: float, highest: float, is_8_bit: bool) -> bool:
+    """Whether values lie at the far end of an integer type, with an empty stretch where real ones would go on."""
+    limit = 2**7 if is_8_bit else 2**15
+    if -limit <= lowest < -limit / 2 and limit / 4 < highest < limit:  # unsigned values in a signed type
+        just_below_zero = _count(values, -limit / 64, -0.5)
+        return just_below_zero <= _count(values, -limit, -limit / 64) / 200
+    if lowest >= 0 and 2**16 - 2**12 < highest < 2**16:  # negative values in an unsigned type
+        return _count(values, 2**15, 2**16 - 2**12) == 0 and _count(values, 1, 2**15) > 0
+    return False

@@ -1,0 +1,195 @@
+"""What a checkpoint remembers of its training data, to tell when a new scan or a mask is unlike it."""
+
+import itertools
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+
+from segpilot.config import Config
+from segpilot.errors import SegpilotError
+from segpilot.formats.digests import key_of
+from segpilot.preflight.findings import Culprit, Finding
+from segpilot.preflight.oddities import NO_POSITION, Oddity, UsualChannel, finding_of, oddities, usual_channels
+from segpilot.preflight.rules import all_rules, image_findings
+from segpilot.preflight.scan.facts import CaseFacts, ClassShape
+from segpilot.preflight.survey import Scanned, Survey
+from segpilot.volumes.grid import format_shape
+
+FIELD_OF_VIEW_FACTOR = 2  # beyond the training scans' range
+SPACING_FACTOR = 3  # times the coarsest training scan's
+
+
+class ClassRange(BaseModel):
+    """One class over the training cases that annotate it."""
+
+    least_ml: float  # 0 if some case lacks it
+    most_ml: float
+    usual_pieces: int  # the median count of main pieces, where it is present
+    needed_pieces: int | None = None  # so many of its largest pieces hold 99% of it, in 98% of the labels
+
+
+class Fingerprint(BaseModel):
+    """A few statistics of the training scans. It holds no name and no voxel.
+
+    Example:
+        fingerprint = Fingerprint.of(check(config).survey)
+        stored = fingerprint.as_json()
+        least_ml, most_ml = Fingerprint.from_json(stored).volume_ranges()[1]
+    """
+
+    # These three follow the axes after reorienting, in mm.
+    least_field_of_view: list[float] = []
+    most_field_of_view: list[float] = []
+    coarsest_spacing: list[float] = []
+
+    channels: list[UsualChannel] = []
+    usual_oddities: list[str] = []  # the kinds that most training scans have, and so the network has learnt
+    classes: dict[int, ClassRange] = {}
+    foreground_pieces: int | None = None  # like `needed_pieces`, for all classes as one
+    reported: list[str] = []  # digests of the warnings on the run's own scans, which the preflight was there for
+
+    @classmethod
+    def of(cls, survey: Survey) -> "Fingerprint":
+        """Of the survey's training cases."""
+        training = [entry for entry in survey.imaged if entry.case.part == "training"]
+        if not training:
+            return cls()
+        fields = [facts.field_of_view for _, facts in training]
+        channels = usual_channels([facts for _, facts in training], survey.config)
+        kinds: Counter[str] = Counter()
+        for _, facts in training:
+            kinds.update(oddity.kind for oddity in oddities(facts, survey.config, channels))
+        fingerprint = cls(
+            least_field_of_view=np.min(fields, axis=0).tolist(),
+            most_field_of_view=np.max(fields, axis=0).tolist(),
+            coarsest_spacing=np.max([facts.spacing for _, facts in training], axis=0).tolist(),
+            channels=channels,
+            usual_oddities=sorted(kind for kind, count in kinds.items() if count >= len(training) / 2),
+            classes=_class_ranges(survey, training),
+            foreground_pieces=_foreground_pieces(training),
+        )
+        fingerprint.reported = fingerprint._own_warnings(survey)
+        return fingerprint
+
+    @classmethod
+    def of_field_of_view(cls, least: Sequence[float], most: Sequence[float]) -> "Fingerprint":
+        """From all that a checkpoint of release 0.1 says about its training scans."""
+        return cls(least_field_of_view=list(least), most_field_of_view=list(most))
+
+    @classmethod
+    def from_json(cls, content: Any) -> "Fingerprint":
+        try:
+            return cls.model_validate(content)
+        except ValidationError as error:
+            raise SegpilotError(f"The checkpoint's fingerprint is damaged: {error.errors()[0]['msg']}.") from error
+
+    def as_json(self) -> dict[str, Any]:
+        """Nothing but dicts, lists, text and numbers."""
+        return self.model_dump(mode="json")
+
+    def volume_ranges(self) -> dict[int, tuple[float, float]]:
+        """The least and the most mL of each foreground class. The least is 0 if some training case lacks it."""
+        return {number: (entry.least_ml, entry.most_ml) for number, entry in self.classes.items()}
+
+    def check(self, facts: CaseFacts, config: Config) -> list[Finding]:
+        """The warnings on a scan whose image could be read. `new_scans.check_scan` starts from its files."""
+        findings = []
+        for oddity in oddities(facts, config, self.channels):
+            if self._is_new(oddity):
+                findings.append(finding_of(oddity.code, "warning", [Culprit(None, oddity.file, oddity.cause)]))
+        findings += self._other_size(facts)
+        return [finding for finding in findings if not self.was_reported(facts, finding.code)]
+
+    def was_reported(self, facts: CaseFacts, code: str) -> bool:
+        """Whether this is one of the run's own scans, and had this warning already when the run began."""
+        return _warning_digest(facts, code) in self.reported
+
+    def _is_new(self, oddity: Oddity) -> bool:
+        if not self.channels:  # nothing is known of the training scans, so only what is sure counts
+            return oddity.always_harmful or oddity.kind == NO_POSITION
+        return oddity.kind not in self.usual_oddities
+
+    def _other_size(self, facts: CaseFacts) -> list[Finding]:
+        causes = []
+        if self.least_field_of_view:
+            own = np.array(facts.field_of_view)
+            least = np.array(self.least_field_of_view)
+            most = np.array(self.most_field_of_view)
+            if (own < least / FIELD_OF_VIEW_FACTOR).any() or (own > most * FIELD_OF_VIEW_FACTOR).any():
+                seen = f"{format_shape(least.round())} to {format_shape(most.round())}"
+                causes.append(f"its field of view is {format_shape(own.round())} mm, but training saw {seen} mm")
+        if self.coarsest_spacing and (np.divide(facts.spacing, self.coarsest_spacing) > SPACING_FACTOR).any():
+            seen = format_shape(self.coarsest_spacing)
+            causes.append(f"its voxels are {format_shape(facts.spacing)} mm, but training saw at most {seen} mm")
+        if not causes:
+            return []
+        culprits = [Culprit(None, facts.channels[0].file, cause) for cause in causes]
+        advice = "The header may have lost its voxel size, or the scan is of another protocol or part of the body."
+        return [Finding("size-outlier", "warning", "A scan's size is unlike the training scans'.", culprits, advice)]
+
+    def _own_warnings(self, survey: Survey) -> list[str]:
+        rules = all_rules(["image"])
+        digests = set()
+        for case, facts in survey.imaged:
+            codes = {finding.code for finding in self.check(facts, survey.config)}
+            codes |= {finding.code for finding in image_findings(case, facts, survey.config, rules)}
+            digests |= {_warning_digest(facts, code) for code in codes}
+        return sorted(digests)
+
+
+def _warning_digest(facts: CaseFacts, code: str) -> str:
+    return key_of(facts.image_hash, format_shape(facts.field_of_view), code)[:16]
+
+
+def _class_ranges(survey: Survey, training: list[Scanned]) -> dict[int, ClassRange]:
+    volumes: dict[int, list[float]] = defaultdict(list)
+    shapes: dict[int, list[ClassShape]] = defaultdict(list)
+    for case, facts in training:
+        classes = survey.classes(facts)
+        for number in survey.annotated(case)[1:]:
+            voxels = sum(entry.voxels for entry in classes.get(number, []))
+            volumes[number].append(voxels * facts.voxel_ml)
+            if number in facts.shapes:
+                shapes[number].append(facts.shapes[number])
+
+    ranges = {}
+    for number in sorted(volumes):
+        main_pieces = [len(shape.main_pieces) for shape in shapes[number]]
+        needed = [_pieces_needed([piece.voxels for piece in shape.pieces], shape.voxels) for shape in shapes[number]]
+        ranges[number] = ClassRange(
+            least_ml=min(volumes[number]),
+            most_ml=max(volumes[number]),
+            usual_pieces=statistics.median_high(main_pieces or [0]),
+            needed_pieces=_enough_for_most(needed),
+        )
+    return ranges
+
+
+def _foreground_pieces(training: list[Scanned]) -> int | None:
+    needed = []
+    for _, facts in training:
+        if facts.foreground_pieces:
+            voxels = sum(shape.voxels for shape in facts.shapes.values())
+            needed.append(_pieces_needed(facts.foreground_pieces, voxels))
+    return _enough_for_most(needed)
+
+
+def _pieces_needed(largest_first: list[int], voxels: int) -> float:
+    """The fewest pieces that hold 99% of the voxels. Infinite if there are more than the facts describe."""
+    for count, held in enumerate(itertools.accumulate(largest_first), 1):
+        if held >= 0.99 * voxels:
+            return count
+    return math.inf
+
+
+def _enough_for_most(counts: list[float]) -> int | None:
+    """The count that is enough for 98% of the labels."""
+    if not counts:
+        return None
+    count = sorted(counts)[round(0.98 * (len(counts) - 1))]
+    return None if count == math.inf else int(count)

@@ -1,0 +1,252 @@
+"""Signs that a scan is not what a network expects, each with its likely cause.
+
+The preflight looks for them in a data set, and `predict` in each new scan.
+"""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from segpilot.config import Config
+from segpilot.preflight.findings import Culprit, Finding, Severity
+from segpilot.preflight.scan.facts import CaseFacts, ChannelFacts, Padding, Record, share_between
+from segpilot.text import counted
+
+MAX_SHEAR_DEGREES = 1.0
+LOWEST_CT_PADDING = -4000  # scanners write -2000, -2048 or -3024 outside the scanned circle
+HIGHEST_HU = 4000
+NO_POSITION = "no position"
+
+WORDING = {  # by code: what was found, and the cure
+    "image-padding": (
+        "padding that the network will take for anatomy",
+        "Set these voxels to the background's value (-1024 in a CT, 0 in an MRI), or export the scan again.",
+    ),
+    "image-wrapped": (
+        "values that have wrapped around the end of their integer type",
+        "Signed and unsigned integers were mixed up in a conversion. Convert the original again, to float32.",
+    ),
+    "intensity-outlier": (
+        "intensities unlike those of the training scans",
+        "Open it in a viewer, beside a training scan. It must be of the same kind, and converted in the same way.",
+    ),
+    "orientation-missing": (
+        "a header without orientation, so that left and right are a guess",
+        "Convert the original again with a tool that keeps the position, such as dcm2niix.",
+    ),
+    "header-sheared": (
+        "a sheared header, as from a gantry tilt",
+        "The network sees such anatomy skewed, and ITK-based viewers refuse or misplace the scan and its mask.\n"
+        "Resample the scan, and its label if it has one, to a rectangular grid.",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Oddity:
+    """One sign in one file.
+
+    Args:
+        code: The finding's code.
+        kind: Tells it from other signs of that code, and from the same sign in another channel.
+        file: The image.
+        cause: What was seen, and what it probably means.
+        always_harmful: It is a fault even if every scan of the data set has it.
+    """
+
+    code: str
+    kind: str
+    file: str
+    cause: str
+    always_harmful: bool = False
+
+
+class UsualChannel(Record):
+    """The medians of one channel over the training scans."""
+
+    high: float
+    contrast: float
+    edge_brightness: float
+
+    @classmethod
+    def of(cls, channels: Sequence[ChannelFacts]) -> "UsualChannel":
+        return cls(
+            high=statistics.median(channel.unpadded_high for channel in channels),
+            contrast=statistics.median(map(_contrast, channels)),
+            edge_brightness=statistics.median(map(_edge_brightness, channels)),
+        )
+
+
+@dataclass(frozen=True)
+class _Channel:
+    """A channel's facts, beside how it is used."""
+
+    facts: ChannelFacts
+    index: int
+    is_ct: bool
+    window: tuple[float, float] | None
+    usual: UsualChannel | None
+
+    def oddity(self, code: str, kind: str, cause: str, always_harmful: bool = False) -> Oddity:
+        return Oddity(code, f"{kind} in channel {self.index}", self.facts.file, cause, always_harmful)
+
+
+def usual_channels(scans: Sequence[CaseFacts], config: Config) -> list[UsualChannel]:
+    """Empty if no scan has as many channels as `data.modality` names."""
+    complete = [facts.channels for facts in scans if len(facts.channels) == len(config.data.modality)]
+    return [UsualChannel.of(channels) for channels in zip(*complete, strict=True)]
+
+
+def oddities(facts: CaseFacts, config: Config, usual: Sequence[UsualChannel]) -> list[Oddity]:
+    """What is odd about a scan whose image could be read. `usual` may be empty."""
+    found = list(_header_oddities(facts))
+    if len(facts.channels) != len(config.data.modality):
+        return found
+    for index, channel_facts in enumerate(facts.channels):
+        if channel_facts.lowest == channel_facts.highest:
+            continue
+        channel = _Channel(
+            facts=channel_facts,
+            index=index,
+            is_ct=config.data.modality[index].upper() == "CT",
+            window=config.preprocess.window_of(index),
+            usual=usual[index] if index < len(usual) else None,
+        )
+        if channel.is_ct and why_not_hounsfield(channel_facts):  # that is an error of its own
+            continue
+        # One cause shows in several signs, so only the most telling is named.
+        oddity = _wrapped(channel) or _harmful_padding(channel) or _other_modality(channel) or _unusual(channel)
+        if oddity:
+            found.append(oddity)
+    return found
+
+
+def finding_of(code: str, severity: Severity, culprits: list[Culprit]) -> Finding:
+    summary, advice = WORDING[code]
+    files = {culprit.file for culprit in culprits}
+    return Finding(code, severity, f"{counted(len(files), 'image')}: {summary}.", culprits, advice)
+
+
+def why_not_hounsfield(channel: ChannelFacts) -> str | None:
+    """Why a channel can't be a CT in Hounsfield units. None if it can."""
+    if channel.lowest == channel.highest:
+        return None
+    if channel.highest - channel.lowest < 50:
+        return "already normalised"
+    if channel.lowest >= 0 and channel.highest <= 255:
+        return "8-bit"
+    if channel.lowest >= 0 and channel.wrapped:
+        return "its negative values were stored as unsigned"
+    has_air = share_between(channel.quantiles, -1100, -300) > 0
+    has_water_at_1000 = share_between(channel.quantiles, 850, 1200) >= 0.15
+    if channel.lowest >= 0 or (has_water_at_1000 and not has_air):
+        return "without air at -1000, it lacks its intercept, or is no CT"
+    return None
+
+
+def _header_oddities(facts: CaseFacts) -> Iterator[Oddity]:
+    file = facts.channels[0].file
+    if not facts.header.has_position:
+        yield Oddity("orientation-missing", NO_POSITION, file, "it doesn't say which way its axes run")
+    elif facts.header.is_blank:
+        cause = "it has 1 mm voxels from the origin, like an array that was saved without its affine"
+        yield Oddity("orientation-missing", "blank affine", file, cause)
+    if facts.header.shear_degrees > MAX_SHEAR_DEGREES:
+        cause = f"its axes are {facts.header.shear_degrees:.1f} degrees off a right angle"
+        yield Oddity("header-sheared", "shear", file, cause, always_harmful=True)
+
+
+def _wrapped(channel: _Channel) -> Oddity | None:
+    facts = channel.facts
+    if not facts.wrapped:
+        return None
+    if facts.lowest < 0:
+        cause = f"its brightest voxels have become negative, down to {facts.lowest:g}"
+    else:
+        cause = f"its negative voxels have become bright, up to {facts.highest:g}"
+    return channel.oddity("image-wrapped", "wrapped", cause, always_harmful=True)
+
+
+def _harmful_padding(channel: _Channel) -> Oddity | None:
+    low = channel.facts.unpadded_low
+    high = channel.facts.unpadded_high
+    for padding in channel.facts.paddings:
+        if channel.window and padding.value <= channel.window[0]:  # the window makes background of it
+            continue
+        cause = (
+            f"{padding.share:.0%} of its voxels are {padding.value:g}, and the rest lie from {low:.5g} to {high:.5g}"
+        )
+        if _is_far_outside(padding, channel):
+            return channel.oddity("image-padding", "extreme padding", cause, always_harmful=True)
+        fills_the_edges = padding.edge_share >= 0.4
+        if fills_the_edges and channel.is_ct and padding.value > -300:
+            return channel.oddity("image-padding", "padding like tissue", cause)
+        if fills_the_edges and not channel.is_ct and padding.value > (low + high) / 2 and padding.value > 0:
+            return channel.oddity("image-padding", "bright padding", f"{cause}; or its contrast is inverted")
+    return None
+
+
+def _is_far_outside(padding: Padding, channel: _Channel) -> bool:
+    facts = channel.facts
+    spread = facts.unpadded_high - facts.unpadded_low
+    if padding.value > facts.unpadded_high + spread:
+        return padding.value == facts.highest and padding.value >= 255
+    lowest_harmless = LOWEST_CT_PADDING if channel.is_ct or _looks_like_ct(facts) else -100
+    return padding.value < min(facts.unpadded_low - spread / 2, lowest_harmless)
+
+
+def _looks_like_ct(facts: ChannelFacts) -> bool:
+    has_air = share_between(facts.quantiles, -1100, -900) > 0
+    return has_air and facts.unpadded_low > -1100 and facts.unpadded_high < HIGHEST_HU
+
+
+def _other_modality(channel: _Channel) -> Oddity | None:
+    if channel.usual is None or channel.is_ct or not _looks_like_ct(channel.facts):
+        return None
+    return channel.oddity("intensity-outlier", "a CT", "it has air at -1000, so it is probably a CT")
+
+
+def _unusual(channel: _Channel) -> Oddity | None:
+    facts = channel.facts
+    usual = channel.usual
+    if usual is None:
+        return None
+
+    may_be_tissue = channel.is_ct and facts.edge_value < 500  # as at the edges of a close crop
+    if _edge_brightness(facts) > 0.75 and usual.edge_brightness < 0.25 and not may_be_tissue:
+        cause = f"its edges are bright, at {facts.edge_value:.5g}, so its contrast may be inverted"
+        return channel.oddity("intensity-outlier", "bright edges", cause)
+
+    if channel.window is None:
+        if _contrast(facts) < min(1.5, usual.contrast / 3):
+            cause = (
+                f"99% of it lies from {facts.quantiles[0]:.5g} to {facts.quantiles[-1]:.5g}, but a few voxels reach "
+                f"{max(facts.lowest, facts.highest, key=abs):.5g}, so that z-scoring flattens the rest"
+            )
+            return channel.oddity("intensity-outlier", "hot voxels", cause)
+        return None
+
+    # A window takes the scale for granted, where z-scoring doesn't.
+    if channel.is_ct:
+        other_scale = facts.unpadded_high > max(HIGHEST_HU, 3 * usual.high) or -30000 < facts.unpadded_low < -5000
+        other_scale = other_scale and not facts.paddings
+    else:
+        other_scale = usual.high > 0 and not usual.high / 10 < facts.unpadded_high < usual.high * 10
+    if other_scale:
+        cause = (
+            f"it lies from {facts.unpadded_low:.5g} to {facts.unpadded_high:.5g}, where up to {usual.high:.5g} is "
+            "usual, so it is probably in another unit than the window"
+        )
+        return channel.oddity("intensity-outlier", "another scale", cause)
+    return None
+
+
+def _contrast(facts: ChannelFacts) -> float:
+    """How many standard deviations the middle 99% of the voxels span."""
+    return (facts.quantiles[-1] - facts.quantiles[0]) / (facts.deviation or 1.0)
+
+
+def _edge_brightness(facts: ChannelFacts) -> float:
+    """0 if the edges are as dark as the darkest voxels, and 1 if they are as bright as the brightest."""
+    spread = facts.quantiles[-1] - facts.quantiles[0]
+    return (facts.edge_value - facts.quantiles[0]) / (spread or 1.0)

@@ -1,0 +1,128 @@
+"""Findings about where a class lies and how it hangs together: in the air, with gaps, or with specks."""
+
+from collections import Counter
+
+import numpy as np
+
+from segpilot.preflight.findings import Culprit, Finding, Findings
+from segpilot.preflight.rules import rule
+from segpilot.preflight.scan.facts import ClassShape, Gap, Piece, ValueFacts
+from segpilot.preflight.survey import ClassInCase, Survey
+from segpilot.text import counted
+from segpilot.volumes.labels import IGNORED
+
+OUTSIDE_BODY = 0.2  # the share of a class's voxels
+LEAST_CASES = 5  # with a class, to know how it usually looks
+RARE = 0.2  # a gap or a speck is a slip only if at most this share of those cases has one
+ABRUPT = 0.4  # a structure that ends by itself tapers to less than this share of its largest cross-section
+LONGEST_GAP = 8  # slices
+SPECK = 0.05  # the share of the class's voxels
+SPECK_DISTANCE = 0.5  # times the side of a cube with the class's volume
+_MIRRORINGS = ("left to right", "front to back", "head to foot")
+
+
+@rule("label-in-air")
+def labels_in_the_air(survey: Survey) -> Findings:
+    if not survey.numbering_holds:
+        return
+    culprits = []
+    for case, facts in survey.labelled:
+        in_air = {}
+        for value, entry in facts.values.items():
+            if (survey.class_of[value] or 0) > 0 and entry.outside_body >= OUTSIDE_BODY:
+                in_air[value] = entry
+        if in_air and not any(channel.lowest == channel.highest for channel in facts.channels):
+            value = max(in_air, key=lambda value: in_air[value].voxels)
+            entry = in_air[value]
+            detail = f"{entry.outside_body:.0%} of class {survey.named(survey.class_of[value] or 0)}"
+            culprits.append(survey.label_of(case, detail + _mirroring_hint(entry), entry.spot))
+    if culprits:
+        summary = f"{counted(len(culprits), 'label')}: much of a class lies in the air outside the body."
+        advice = (
+            "The mask is probably mirrored, transposed or shifted under its header, as when an array is saved with "
+            "the affine of another tool. Look at it with --html, and export it again."
+        )
+        yield Finding("label-in-air", "warning", summary, culprits, advice)
+
+
+def _mirroring_hint(entry: ValueFacts) -> str:
+    axis = int(np.argmin(entry.outside_if_mirrored))
+    if entry.outside_if_mirrored[axis] > OUTSIDE_BODY / 10:
+        return ""
+    return f"; mirrored {_MIRRORINGS[axis]}, it would lie within the body"
+
+
+@rule("label-gap")
+def gaps_between_slices(survey: Survey) -> Findings:
+    culprits: dict[str, Culprit] = {}
+    for number, labels in survey.by_class.items():
+        with_gaps = [label for label in labels if _abrupt_gaps(label.shape) and not _ignores_voxels(survey, label)]
+        for label in with_gaps:
+            gaps = _abrupt_gaps(label.shape)
+            if _is_rare(with_gaps, labels) or _is_drawn_on_single_slices(gaps):
+                gap = gaps[0]
+                slices = f"slice {gap.first}" if gap.first == gap.last else f"slices {gap.first} to {gap.last}"
+                detail = f"class {survey.named(number)} is missing from {slices} along axis {gap.axis}"
+                if len(gaps) > 1:
+                    detail += f", and has {counted(len(gaps) - 1, 'more gap')}"
+                spot = label.facts.on_image(gap.voxel)
+                culprits.setdefault(label.case.name, survey.label_of(label.case, detail, spot))
+    if culprits:
+        summary = f"{counted(len(culprits), 'label')}: a class stops for a few slices, and then goes on."
+        advice = "Skipped slices train as background. Fill them in, or give them the value of labels.ignore."
+        yield Finding("label-gap", "warning", summary, list(culprits.values()), advice)
+
+
+def _abrupt_gaps(shape: ClassShape) -> list[Gap]:
+    return [gap for gap in shape.gaps if gap.abruptness >= ABRUPT and gap.last - gap.first < LONGEST_GAP]
+
+
+def _ignores_voxels(survey: Survey, label: ClassInCase) -> bool:
+    """Then the slices may have been left out on purpose."""
+    return any(survey.class_of[value] == IGNORED for value in label.facts.values)
+
+
+def _is_drawn_on_single_slices(gaps: list[Gap]) -> bool:
+    """Whether only every few slices are labelled. That is a fault even if every case shares it."""
+    ends = {(gap.axis, gap.last) for gap in gaps}
+    single_slices = Counter(gap.axis for gap in gaps if (gap.axis, gap.first - 2) in ends)
+    return max(single_slices.values(), default=0) >= 2
+
+
+def _is_rare(some: list[ClassInCase], labels: list[ClassInCase]) -> bool:
+    return len(labels) >= LEAST_CASES and len(some) <= RARE * len(labels)
+
+
+@rule("label-speck")
+def specks(survey: Survey) -> Findings:
+    culprits: dict[str, Culprit] = {}
+    for number, labels in survey.by_class.items():
+        scattered = [label for label in labels if _distant_pieces(label)]
+        if not _is_rare(scattered, labels) or not _has_a_usual_size(labels):
+            continue
+        for label in scattered:
+            pieces = [piece for piece in _distant_pieces(label) if piece.voxels <= SPECK * label.shape.voxels]
+            if pieces:
+                piece = max(pieces, key=lambda piece: piece.distance_mm)
+                detail = (
+                    f"{counted(piece.voxels, 'voxel')} of class {survey.named(number)} at {tuple(piece.voxel)}, "
+                    f"{piece.distance_mm:.0f} mm from the rest"
+                )
+                spot = label.facts.on_image(piece.voxel)
+                culprits.setdefault(label.case.name, survey.label_of(label.case, detail, spot))
+    if culprits:
+        summary = f"{counted(len(culprits), 'label')}: a speck far from a structure that has none in the other cases."
+        advice = "It may be a slip of the brush, which spoils the Hausdorff distance; --html shows the spot."
+        yield Finding("label-speck", "warning", summary, list(culprits.values()), advice)
+
+
+def _distant_pieces(label: ClassInCase) -> list[Piece]:
+    side_mm = 10 * (label.shape.voxels * label.facts.voxel_ml) ** (1 / 3)
+    least_mm = max(SPECK_DISTANCE * side_mm, 3 * max(label.facts.spacing))
+    return [piece for piece in label.shape.pieces if piece.distance_mm > least_mm]
+
+
+def _has_a_usual_size(labels: list[ClassInCase]) -> bool:
+    """An organ has. Tumours haven't, and a small second one is nothing to doubt."""
+    small, large = np.quantile([label.shape.voxels * label.facts.voxel_ml for label in labels], [0.25, 0.75])
+    return bool(large < 3 * small)

@@ -1,1 +1,0 @@
-from segpilot.preflight.rules.recipe import slice_axes  # noqa: F401

@@ -1,0 +1,186 @@
+"""The connected pieces of each class, and the gaps between its slices.
+
+They are found from a label's runs, which is far quicker than labelling its voxels, and needs no whole volume in
+memory. A test holds the result equal to that of scipy.ndimage.label.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from segpilot.preflight.scan.facts import MAIN_PIECE, ClassShape, Gap, Piece
+from segpilot.preflight.scan.runs import Runs, groups, ranks
+
+MAX_PIECES = 64  # that are described, of one class in one label
+MAX_GAPS = 32  # likewise, along one axis
+_EARLIER_ROWS = ((-1, 0), (0, -1), (-1, -1), (1, -1))  # the steps in y and z to the rows that touch a row
+
+
+@dataclass(frozen=True)
+class Survival:
+    """What preprocessing keeps. Each list has one array for each axis of the label's file."""
+
+    in_crop: list[np.ndarray]  # whether each slice lies within the foreground crop
+    sampled: list[np.ndarray]  # whether a slice of the network's grid is taken from it
+
+
+@dataclass(frozen=True)
+class Connections:
+    """For each run, the first run of the piece that it belongs to."""
+
+    within_class: np.ndarray
+    across_classes: np.ndarray
+
+
+def shapes_of(classes: np.ndarray, spacing: Sequence[float] | np.ndarray) -> dict[int, ClassShape]:
+    """The pieces and gaps of each class above 0.
+
+    Args:
+        classes: Whole numbers, as (x, y, z).
+        spacing: The voxel size in mm.
+
+    Example:
+        kidneys = shapes_of(label, (0.8, 0.8, 3.0))[2]
+        print([piece.voxels for piece in kidneys.pieces])
+    """
+    runs = Runs.of(classes)
+    runs = runs[runs.values > 0]
+    return describe(runs, connect(runs, classes.shape), np.asarray(spacing))
+
+
+def connect(runs: Runs, shape: Sequence[int]) -> Connections:
+    """Which runs touch each other, be it only at a corner."""
+    # With a margin around every row and slice, runs of different rows can't seem to touch.
+    row_step = shape[0] + 2
+    slice_step = row_step * (shape[1] + 2)
+    starts = runs.z.astype(np.int64) * slice_step + runs.y * row_step + runs.x
+    stops = starts + runs.lengths
+
+    roots = np.arange(len(runs))
+    between_classes = []
+    for first, second in _touching(starts, stops, row_step, slice_step):
+        same_class = runs.values[first] == runs.values[second]
+        between_classes.append(np.stack([first[~same_class], second[~same_class]]))
+        roots = _merged(roots, first[same_class], second[same_class])
+    first, second = np.concatenate(between_classes, axis=1)
+    return Connections(roots, _merged(roots.copy(), first, second))
+
+
+def _touching(starts: np.ndarray, stops: np.ndarray, row_step: int, slice_step: int) -> Iterator[list[np.ndarray]]:
+    """Pairs of runs that touch: those within a row, and then those across each of the four earlier rows."""
+    followed = np.flatnonzero(stops[:-1] == starts[1:])
+    yield [followed, followed + 1]
+    for y, z in _EARLIER_ROWS:
+        shift = y * row_step + z * slice_step
+        lowest = np.searchsorted(stops, starts + shift, side="left")
+        counts = np.searchsorted(starts, stops + shift, side="right") - lowest
+        yield [np.repeat(np.arange(len(starts)), counts), np.repeat(lowest, counts) + ranks(counts)]
+
+
+def _merged(roots: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Union-find on all pairs at once. It changes `roots`."""
+    while True:
+        first = roots[first]
+        second = roots[second]
+        apart = first != second
+        if not apart.any():
+            return roots
+        first = first[apart]
+        second = second[apart]
+        np.minimum.at(roots, np.maximum(first, second), np.minimum(first, second))
+        while ((jumped := roots[roots]) != roots).any():
+            roots = jumped
+
+
+def piece_sizes(runs: Runs, roots: np.ndarray) -> list[int]:
+    """The voxels of the largest pieces, descending."""
+    sizes = np.bincount(roots, runs.lengths)
+    descending = np.sort(sizes[sizes > 0])[::-1]
+    return descending[:MAX_PIECES].astype(int).tolist()
+
+
+def describe(
+    runs: Runs,
+    connections: Connections,
+    spacing: np.ndarray,
+    survival: Survival | None = None,
+) -> dict[int, ClassShape]:
+    """The shape of each class that is among the runs' values."""
+    in_crop = runs.weighted(survival.in_crop) if survival else runs.lengths
+    sampled = runs.weighted(survival.sampled) if survival else runs.lengths
+
+    # These three hold a piece's sum at the place of its first run.
+    roots = connections.within_class
+    voxels = np.bincount(roots, runs.lengths)
+    voxels_in_crop = np.bincount(roots, in_crop)
+    survives = np.bincount(roots, sampled) > 0
+
+    shapes = {}
+    for number, places in groups(runs.values).items():
+        own_runs = runs[places]
+        own_roots = roots[places]
+        pieces = places[own_roots == places]
+        pieces = pieces[np.argsort(-voxels[pieces], kind="stable")]
+        shapes[number] = ClassShape(
+            voxels=int(voxels[pieces].sum()),
+            piece_count=len(pieces),
+            pieces=_pieces(own_runs, own_roots, pieces, voxels, survives, spacing),
+            gaps=_gaps(own_runs) if len(pieces) > 1 else [],
+            cropped_voxels=int((voxels[pieces] - voxels_in_crop[pieces]).sum()),
+            skipped_voxels=int(voxels_in_crop[pieces][~survives[pieces]].sum()),
+            survives=bool(survives[pieces].any()),
+        )
+    return shapes
+
+
+def _pieces(
+    runs: Runs,
+    roots: np.ndarray,
+    largest_first: np.ndarray,
+    voxels: np.ndarray,
+    survives: np.ndarray,
+    spacing: np.ndarray,
+) -> list[Piece]:
+    least_main = MAIN_PIECE * voxels[largest_first[0]]
+    main_runs = runs[voxels[roots] >= least_main] if len(largest_first) > 1 else runs
+    pieces = []
+    for root in largest_first[:MAX_PIECES]:
+        own_runs = runs[roots == root] if len(largest_first) > 1 else runs
+        voxel = own_runs.middle_voxel()
+        distance = 0.0 if voxels[root] >= least_main else _distance_mm(voxel, main_runs, spacing)
+        pieces.append(Piece(voxels=int(voxels[root]), voxel=voxel, distance_mm=distance, survives=bool(survives[root])))
+    return pieces
+
+
+def _distance_mm(voxel: list[int], runs: Runs, spacing: np.ndarray) -> float:
+    x, y, z = voxel
+    nearest_x = np.minimum(np.maximum(x, runs.x), runs.x + runs.lengths - 1)
+    squares = ((nearest_x - x) * spacing[0]) ** 2
+    squares += ((runs.y - y) * spacing[1]) ** 2
+    squares += ((runs.z - z) * spacing[2]) ** 2
+    return float(np.sqrt(squares.min()))
+
+
+def _gaps(runs: Runs) -> list[Gap]:
+    gaps = []
+    for axis in range(3):
+        profile = runs.profile(axis)
+        labelled = np.flatnonzero(profile)
+        for place in np.flatnonzero(np.diff(labelled) > 1)[:MAX_GAPS]:
+            before = int(labelled[place])
+            after = int(labelled[place + 1])
+            gaps.append(_gap(runs, axis, before, after, int(profile.max())))
+    return gaps
+
+
+def _gap(runs: Runs, axis: int, before: int, after: int, largest_section: int) -> Gap:
+    section = runs.section(axis, before)
+    across = np.array([1, 2**21, 2**42])  # makes one number of a voxel's place within its slice
+    across[axis] = 0
+    on_both_sides = section[np.isin(section @ across, runs.section(axis, after) @ across)]
+    candidates = on_both_sides if len(on_both_sides) else section
+    voxel = candidates[np.abs(candidates - candidates.mean(axis=0)).sum(axis=1).argmin()].tolist()
+    voxel[axis] = (before + after) // 2
+    abruptness = len(on_both_sides) / largest_section
+    return Gap(axis=axis, first=before + 1, last=after - 1, voxel=voxel, abruptness=abruptness)
