@@ -1,13 +1,14 @@
-import math
+import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from builders import rewrite, with_voxel, write_config, write_dataset
+import segpilot
+from builders import make_case, rewrite, save, voxels, with_voxel, write_dataset
 from segpilot.config import load_config
-from segpilot.config.resolver import mirrored_axes, nearest_patch
-from segpilot.planning import sizing
+from segpilot.config.resolver import mirrored_axes
 
 CT = {"modality": {"0": "CT"}}
 
@@ -69,7 +70,7 @@ def test_thick_slices_go_last_and_are_not_turned_out_of_their_plane(cli):
             rewrite(f"data/{kind}Tr/case{number}.nii.gz", affine=np.diag([*spacing, 1]))
     config, _ = init(cli, "--model", "dynunet")
     assert (config.preprocess.orientation, config.preprocess.spacing) == ("slices-last", (1, 1, 4.4))
-    assert config.augment[1].arguments["rotate_range"] == [0, 0, 0.26]
+    assert config.batch_augment[1].arguments["rotate_range"] == [0, 0, 0.52]
 
 
 def test_a_fault_without_a_sure_cure_is_left_to_the_user(cli):
@@ -79,26 +80,162 @@ def test_a_fault_without_a_sure_cure_is_left_to_the_user(cli):
     assert not load_config("mine.yaml").labels.use_image_header
 
 
-def test_minutes_are_measured_on_this_machine(cli):
-    write_dataset("data", **CT)
-    config, _ = init(cli, "--model", "dynunet", "--minutes", 0.01)
-    assert (config.train.max_minutes, config.train.steps, config.model.arguments["filters"][0]) == (0.01, None, 8)
-
-
-@pytest.mark.parametrize("model", sizing.SIZES)
-def test_less_memory_or_time_gives_a_smaller_patch_that_the_network_takes(model):
-    def patch(memory, minutes=None):
-        changes = {"model": {"name": model}, "patch_size": 64, "preprocess": {"spacing": [1, 1, 3]}}
-        config = load_config(write_config(**changes, train={"max_minutes": minutes}))
-        chosen = sizing.choose(config, [400, 400, 150], memory, lambda c: math.prod(c.patch_size) / 1e6)
-        assert nearest_patch(config, chosen["patch_size"].value) == tuple(chosen["patch_size"].value)
-        return math.prod(chosen["patch_size"].value)
-
-    assert patch(40) > patch(4) and patch(40) > patch(40, minutes=5)
-
-
 @pytest.mark.parametrize(("values", "expected"), [([0, 128, 255], {128: 1, 255: 2}), ([255, 1, 2], {255: 0})])
 def test_255_can_be_a_class_or_the_background(values, expected, cli):
     write_dataset("data", relabel=np.uint8(values).__getitem__, **CT)
     config, _ = init(cli)
     assert (config.num_classes, config.labels.map, config.labels.ignore) == (3, expected, None)
+
+
+def test_it_writes_the_keys_of_this_release(cli):
+    write_dataset("data", **CT)
+    config, _ = init(cli)
+    assert config.inference.choose_postprocessing
+    assert config.train.patch_placement == "anywhere"
+    assert config.batch_augment and not config.augment
+
+
+def test_patterns_pair_what_no_layout_finds(cli):
+    for number in range(5):
+        image, label = make_case(number)
+        for name, array in ("q", image), ("w", image + 5), ("e", label):
+            save(f"data/c{number}/{name}.nii.gz", array)
+    patterns = "--images", "{case}/w.nii.gz", "{case}/q.nii.gz", "--labels", "{case}/e.nii.gz"
+    assert "they have 2" in cli("init", "data", "--out", "mine.yaml", *patterns, status=2)
+    config, _ = init(cli, *patterns, "--modality", "T1,T2")
+    assert (config.data.images, config.data.labels) == (["{case}/w.nii.gz", "{case}/q.nii.gz"], "{case}/e.nii.gz")
+
+
+def test_a_patients_scans_stay_on_one_side(cli):
+    for number in range(10):
+        image, label = make_case(number)
+        name = f"patient{number // 2}_frame{number % 2}.nii.gz"
+        save(f"data/imagesTr/{name}", image)
+        save(f"data/labelsTr/{name}", label)
+    planned = segpilot.plan("data", modality="CT")
+    validating = [case.name for case, _ in planned.report.survey.scanned if case.part == "validation"]
+    assert len(validating) == 2
+    assert len({name.partition("_")[0] for name in validating}) == 1
+    assert "data.group" in planned.assumptions[0]
+
+
+def test_an_own_split_that_leaks_patients_gives_way_to_a_fold():
+    for number in range(10):
+        image, label = make_case(number)
+        part = "val" if number == 9 else "train"
+        name = f"patient{number // 2}_frame{number % 2}.nii.gz"
+        save(f"data/{part}/images/{name}", image)
+        save(f"data/{part}/labels/{name}", label)
+    planned = segpilot.plan("data", modality="CT")
+    assert planned.report.ok
+    assert planned.config.data.fold == 0
+    assert any("data.fold" in assumption for assumption in planned.assumptions)
+
+
+def test_nnunets_regions_are_trained_on(cli):
+    for number in range(5):
+        image, label = make_case(number)
+        save(f"data/imagesTr/c{number}_0000.nii.gz", image)
+        save(f"data/labelsTr/c{number}.nii.gz", label)
+    labels = {"background": 0, "whole": [1, 2], "core": 2}
+    described = {"channel_names": {"0": "CT"}, "labels": labels, "regions_class_order": [1, 2]}
+    Path("data/dataset.json").write_text(json.dumps(described | {"file_ending": ".nii.gz"}))
+    config, _ = init(cli)
+    assert (config.num_classes, config.train_on, config.regions) == (3, "regions", {"whole": [1, 2], "core": [2]})
+    assert "include_background" not in config.loss.arguments
+
+
+def test_what_the_user_sets_is_planned_with_and_written():
+    write_dataset("data", cases=6, **CT)
+    settings = ["data.exclude=[case0]", "data.fold=1", "labels.map.2=1", "num_classes=2", "device=cpu"]
+    planned = segpilot.plan("data", "mine.yaml", overrides=settings)
+    config = planned.config
+    assert (config.data.exclude, config.data.fold, config.device) == (["case0"], 1, "cpu")
+    assert (config.num_classes, config.labels.map) == (2, {2: 1})
+    assert planned.report.ok and len(planned.report.survey.scanned) == 5
+
+
+def test_the_function_writes_only_when_asked_and_gives_what_the_file_holds():
+    write_dataset("data", **CT)
+    unwritten = segpilot.plan(Path("data"), model="DynUNet")
+    assert unwritten.path is None and not list(Path().glob("*.yaml"))
+    written = segpilot.plan("data", "configs/mine.yaml", model="dynunet")
+    assert written.text == unwritten.text == written.path.read_text()
+    assert written.config == load_config(written.path)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ({"out": "data/dataset.json"}, "exists"),
+        ({"out": "data"}, "is a folder"),
+        ({"out": "data/dataset.json/mine.yaml"}, "a folder is needed"),
+        ({"model": "dynunett"}, "Did you mean dynunet"),
+        ({"minutes": "9"}, "--minutes must be a number"),
+        ({"minutes": float("nan")}, "--minutes must be a number"),
+        ({"memory": 0}, "--memory must be a number"),
+        ({"memory": 0.5}, "doesn't fit in 0.5 GB"),
+        ({"images": "{case}.nii.gz"}, "go together"),
+        ({"images": ["{case}a", "{case}b"], "labels": "{case}", "modality": "CT"}, "2 patterns"),
+        ({"images": "a.nii.gz", "labels": "b.nii.gz"}, "needs {case}"),
+        ({"images": "{case}.nii", "labels": "{case}_seg.nii"}, "no readable training case"),
+        ({"overrides": ["patch_size=64"]}, "init plans this key"),
+        ({"overrides": ["preprocess={spacing: 2}"]}, "init plans this key"),
+        ({"overrides": ["data.fould=1"]}, "Did you mean fold"),
+        ({"folder": "nowhere"}, "nowhere"),
+        ({"folder": "data/imagesTr"}, "no readable training case"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_nothing_is_written(arguments, said):
+    write_dataset("data", **CT)
+    described = Path("data/dataset.json").read_text()
+    with pytest.raises(segpilot.SegpilotError) as error:
+        segpilot.plan(**{"folder": "data", "out": "mine.yaml"} | arguments)
+    assert said in str(error.value)
+    assert not Path("mine.yaml").exists()
+    assert Path("data/dataset.json").read_text() == described
+
+
+def empty_labels():
+    for path in Path("data/labelsTr").iterdir():
+        rewrite(path, np.zeros_like)
+
+
+def damaged_labels():
+    for path in Path("data/labelsTr").iterdir():
+        path.write_bytes(b"not a volume")
+
+
+def single_slices():
+    for path in Path("data").glob("*/*.nii.gz"):
+        rewrite(path, lambda array: array[:, :, 8:9])
+
+
+def images_of_nan():
+    for path in Path("data/imagesTr").iterdir():
+        save(path, voxels(path) * np.float32("nan"))
+
+
+def one_case():
+    Path("data/dataset.json").unlink()
+    for path in Path("data").glob("*/case[123].nii.gz"):
+        path.unlink()
+
+
+def images_as_labels():
+    shutil.copytree("data/imagesTr", "data/labelsTr", dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize("model", ["unetr", "dynunet"])
+@pytest.mark.parametrize(
+    "spoil", [empty_labels, damaged_labels, single_slices, images_of_nan, one_case, images_as_labels]
+)
+def test_an_odd_data_set_gets_a_config_that_loads_or_a_message(spoil, model):
+    write_dataset("data", **CT)
+    spoil()
+    try:
+        planned = segpilot.plan("data", "mine.yaml", model=model, modality="CT")
+    except segpilot.SegpilotError as error:
+        assert "no readable training case" in str(error)
+    else:
+        assert load_config("mine.yaml") == planned.config

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from segpilot.config import Config
+from segpilot.config import Config, load_config
 from segpilot.config.yaml_text import inline
 from segpilot.errors import ConfigError, SegpilotError
 from segpilot.files import write_text
@@ -59,6 +59,7 @@ def plan(
     labels: str | None = None,
     minutes: float | None = None,
     memory: float = 10,
+    overrides: Sequence[str] = (),
     progress: Progress = silent,
 ) -> Plan:
     """Plan a config from a data set's facts, as `segpilot init` does.
@@ -72,6 +73,7 @@ def plan(
         labels: The pattern of `data.labels`.
         minutes: How long the whole `train` command may take on this machine. Without it, the plan is for a GPU.
         memory: The GPU's memory in GB.
+        overrides: Keys about the data or the machine, such as "data.fold=1". They go into the config.
         progress: Is told how many cases are checked.
 
     Raises:
@@ -84,7 +86,7 @@ def plan(
     path = None if out is None else Path(out)
     if path:
         _check_output(path)
-    source = _source(folder, modality, images, labels)
+    source = _source(folder, modality, images, labels, overrides)
     budget = _budget(model, memory, minutes)
     planned = make_plan(source, budget, progress)
     _warn_of_overrun(planned, minutes)
@@ -93,7 +95,7 @@ def plan(
     if path:
         _check_output(path)  # planning takes a while
         write_text(path, text)
-    config = as_config(planned.entries)
+    config = load_config(path) if path else as_config(planned.entries)
     sizing = planned.sizing
     return Plan(
         path=path,
@@ -115,7 +117,11 @@ def _check_output(path: Path) -> None:
 
 
 def _source(
-    folder: str | Path, modality: str | Sequence[str] | None, images: str | Sequence[str] | None, labels: str | None
+    folder: str | Path,
+    modality: str | Sequence[str] | None,
+    images: str | Sequence[str] | None,
+    labels: str | None,
+    overrides: Sequence[str],
 ) -> Source:
     channels = []
     for given in _as_list(modality):
@@ -129,10 +135,10 @@ def _source(
         raise ConfigError(
             f"--images has {len(patterns)} patterns, but --modality names {len(channels)}. Give one name for each."
         )
-    return Source(str(folder), channels, patterns, labels and str(labels))
+    return Source(str(folder), channels, patterns, labels and str(labels), _as_list(overrides))
 
 
-def _as_list(value: str | Sequence[str] | None) -> list[str]:
+def _as_list(value: str | Path | Sequence[str] | None) -> list[str]:
     if isinstance(value, str | Path):
         return [str(value)]
     return [str(item) for item in value or ()]
@@ -186,6 +192,6 @@ def _warn_of_overrun(planned: Planned, minutes: float | None) -> None:
 def _assumptions(planned: Planned) -> list[str]:
     assumptions = []
     for key, entry in planned.entries.items():
-        if "this assumes" in entry.reason or key == "data.group":
+        if "this assumes" in entry.reason:
             assumptions.append(f"{key}: {inline(entry.value)}\n  {entry.reason}")
     return assumptions

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from segpilot.config import Config
-from segpilot.config.loading import make_config
+from segpilot.config.loading import make_config, parse_override
 from segpilot.config.yaml_text import Document, Entry, commented, inline
 from segpilot.datasets.completion import regions_to_train_on
 from segpilot.datasets.patients import likely_group
-from segpilot.datasets.splits import has_own_split
+from segpilot.datasets.splits import fold_count, has_own_split
 from segpilot.errors import ConfigError, SegpilotError
 from segpilot.preflight.findings import Finding
-from segpilot.preflight.fixes import fix_entries
+from segpilot.preflight.fixes import fix_entries, flattened
 from segpilot.preflight.run import UNKNOWN, Report, check, check_folder
 from segpilot.preflight.survey import Survey
 from segpilot.progress import Progress
@@ -24,6 +24,10 @@ CURED_ERRORS = ("label-out-of-range", "class-absent", "class-table-mismatch", "c
 CURED_ALWAYS = ("class-dominant",)
 MOST_CURES_IN_A_ROW = 4
 
+# The planner decides these together, so that one of them can't be given beforehand.
+PLANNED_SECTIONS = ("patch_size", "augment", "batch_augment", "model", "loss", "optimizer", "train", "inference")
+PLANNED_PREPROCESSING = ("orientation", "spacing", "window")
+
 
 @dataclass(frozen=True)
 class Source:
@@ -33,6 +37,22 @@ class Source:
     modality: Sequence[str] = ()
     images: Sequence[str] = ()
     labels: str | None = None
+    overrides: Sequence[str] = ()  # each as "key=value"
+
+    def given_keys(self) -> list[str]:
+        """The keys that the overrides set, each as "key" or "section.key"."""
+        keys = []
+        for override in self.overrides:
+            path, document = parse_override(override)
+            setting = {path[0]: document.value}
+            if len(path) > 1:
+                setting = {path[0]: {path[1]: document.value}}
+            keys += map(str, flattened(setting))
+        for key in keys:
+            section, _, name = key.partition(".")
+            if section in PLANNED_SECTIONS or (section == "preprocess" and name in PLANNED_PREPROCESSING):
+                raise ConfigError(f"--set {key}: init plans this key. Change it in the file that init writes.")
+        return keys
 
 
 def as_text(entries: Entries) -> str:
@@ -48,7 +68,7 @@ def as_config(entries: Entries) -> Config:
     return make_config(content, "the planned config")
 
 
-def first_look(source: Source, progress: Progress) -> Survey:
+def first_look(source: Source, progress: Progress) -> Report:
     """Read the data set without a config. Raise a SegpilotError if there is nothing to plan from."""
     overrides = []
     if source.images:
@@ -60,7 +80,11 @@ def first_look(source: Source, progress: Progress) -> Survey:
     if modality:
         overrides.append(f"data.modality={inline(modality)}")
 
-    report = check_folder(source.root, None, progress, overrides)
+    num_classes = None
+    if "num_classes" in source.given_keys():
+        content = {"data": {"root": source.root, "modality": UNKNOWN}}
+        num_classes = make_config(content, "the command line", [*overrides, *source.overrides]).num_classes
+    report = check_folder(source.root, num_classes, progress, [*overrides, *source.overrides])
     survey = report.survey
     if not any(case.part == "training" for case, _ in survey.imaged):
         faults = [f"{finding.code}: {finding.message}" for finding in report.findings if finding.severity != "note"]
@@ -70,11 +94,12 @@ def first_look(source: Source, progress: Progress) -> Survey:
             f"{source.root} doesn't say what its images are. Add --modality with one name for each channel (they "
             f"have {len(survey.config.data.modality)}), such as --modality CT, or --modality T1 T2."
         )
-    return survey
+    return report
 
 
-def data_entries(source: Source, survey: Survey) -> Entries:
-    """Which files are read, and what the masks' values mean."""
+def data_entries(source: Source, report: Report) -> Entries:
+    """Which files are read, which are one patient's, and what the masks' values mean."""
+    survey = report.survey
     config = survey.config
     said_by = "As you said." if source.modality else "As the data set says."
     entries = {
@@ -85,18 +110,33 @@ def data_entries(source: Source, survey: Survey) -> Entries:
     if source.images:
         entries["data.images"] = Entry(list(source.images), "As you said: one pattern for each channel.")
         entries["data.labels"] = Entry(source.labels, "As you said.")
-    if group := likely_group(survey.dataset.cases, source.root):
-        entries["data.group"] = Entry(
-            group,
-            "Some patients seem to have several scans. This finds a case's patient, so that all of a patient's "
-            "scans stay on one side of the split.",
-        )
+    entries |= _patient_entries(report)
     if config.labels.structures:
         entries["labels.structures"] = Entry(
             config.labels.structures, "Each is a class, in this order. Where two overlap, the later one wins."
         )
     elif config.labels.map:
         entries["labels.map"] = Entry(config.labels.map, "The segments by name, since their numbers vary by file.")
+
+    settings = flattened(config.plain())
+    for key in source.given_keys():
+        if key in settings:
+            entries[key] = Entry(settings[key], "As you said.")
+    return entries
+
+
+def _patient_entries(report: Report) -> Entries:
+    data = report.config.data
+    group = likely_group(report.survey.dataset.cases, data.root)
+    if data.group or not group:
+        return {}
+    # Where the data set's own split has a patient on both sides, the cure draws a fold in its place.
+    entries = fix_entries(finding for finding in report.findings if finding.code == "split-leak")
+    entries["data.group"] = Entry(
+        group,
+        "Some patients have several scans, and this assumes that the names tell which. It finds a case's patient, "
+        "so that all of a patient's scans stay on one side of the split.",
+    )
     return entries
 
 
@@ -113,22 +153,25 @@ def region_entries(survey: Survey) -> Entries:
 def describe_split(survey: Survey) -> str:
     validating = sum(case.part == "validation" for case, _ in survey.scanned)
     training = len(survey.scanned) - validating
-    split = "fold 0 of 5"
-    if has_own_split(survey.dataset) and survey.config.data.fold is None:
+    data = survey.config.data
+    split = f"fold {data.fold or 0} of {fold_count(survey.dataset, data)}"
+    if has_own_split(survey.dataset) and data.fold is None:
         split = "the data set's own split"
     description = f"By {split}, training has {counted(training, 'case')} and validation has {validating}."
-    if survey.config.data.group is None and not all(case.patient for case, _ in survey.scanned):
+    if data.group is None and not all(case.patient for case, _ in survey.scanned):
         return f"{description} data.fold chooses another. If a patient has several scans, set data.group."
     return f"{description} data.fold chooses another."
 
 
-def check_and_cure(entries: Entries, progress: Progress) -> Report:
-    """Run the preflight, and add its sure cures to `entries`. One cure can bring the next fault to light."""
+def check_and_cure(entries: Entries, given: Sequence[str], progress: Progress) -> Report:
+    """Run the preflight, and add its sure cures to `entries`, except for the keys that the user has given.
+
+    One cure can bring the next fault to light, so it checks again after each.
+    """
     report = check(as_config(entries), progress)
     for _ in range(MOST_CURES_IN_A_ROW):
         cures = fix_entries(finding for finding in report.findings if _is_cured(finding))
-        if "data.group" in entries and any(finding.code == "split-leak" for finding in report.findings):
-            cures |= _split_by_patient(report)
+        cures = {key: cure for key, cure in cures.items() if key not in given}
         if all(key in entries and entries[key].value == cure.value for key, cure in cures.items()):
             break
         entries |= cures
@@ -140,8 +183,3 @@ def _is_cured(finding: Finding) -> bool:
     if finding.code in CURED_ALWAYS:
         return finding.severity != "note"
     return finding.code in CURED_ERRORS and finding.severity == "error"
-
-
-def _split_by_patient(report: Report) -> Entries:
-    """The data set's own split has a patient on both sides, and the cure draws a fold in its place."""
-    return fix_entries(finding for finding in report.findings if finding.code == "split-leak")

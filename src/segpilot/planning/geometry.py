@@ -14,6 +14,7 @@ from segpilot.planning.sizes import Rung
 THICK = 2  # slices this many times as far apart as their voxels get flat kernels
 LEAST_COARSENING = 1.15  # a smaller change would blur every scan, and gain little
 SHORTEST_SIDE = 8  # voxels
+MOST_PADDED = 1.5  # a patch that covers a whole scan may have this many times its voxels
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,11 @@ def _choose_spacing(config: Config, anatomy: Anatomy, rung: Rung, most_voxels: f
     """The finest spacing at which the needed patch is small enough. No axis gets finer than the scans are."""
     spacing = anatomy.spacing
     finest = float(spacing.min())
-    while math.prod(nearest_patch(with_spacing(config, spacing), _needed_patch(anatomy, rung, spacing))) > most_voxels:
-        finest *= 1.03
-        if finest > coarsest:
+    while 1.03 * finest <= coarsest:
+        needed = _needed_patch(anatomy, rung, spacing)
+        if math.prod(nearest_patch(with_spacing(config, spacing), needed.tolist())) <= most_voxels:
             break
+        finest *= 1.03
         spacing = np.maximum(anatomy.spacing, float(f"{finest:.3g}"))
     worth_resampling = spacing >= LEAST_COARSENING * anatomy.spacing
     return np.where(worth_resampling, spacing, anatomy.spacing)
@@ -80,9 +82,21 @@ def _choose_patch(config: Config, anatomy: Anatomy, rung: Rung, most_voxels: flo
     if rung.slice_wise:
         sides[anatomy.slice_axis] = 1
 
+    covering = _covering_patch(config, sides)
+    if math.prod(covering) <= min(most_voxels, MOST_PADDED * sides.prod()):
+        return covering
+
     # First give up what is not needed. If that is not enough, narrow the view.
     for shortest in _needed_patch(anatomy, rung, spacing), np.full(3, SHORTEST_SIDE):
-        while math.prod(nearest_patch(config, sides)) > most_voxels and (sides > shortest).any():
+        while math.prod(nearest_patch(config, sides.tolist())) > most_voxels and (sides > shortest).any():
             longest = np.argmax(sides * spacing * (sides > shortest))
             sides[longest] *= 0.98
-    return nearest_patch(config, sides)
+    return nearest_patch(config, sides.tolist())
+
+
+def _covering_patch(config: Config, sides: np.ndarray) -> Triple:
+    """The smallest patch that the network takes and that is nowhere shorter than `sides`."""
+    wanted = sides.round()
+    while (too_short := nearest_patch(config, wanted.tolist()) < sides.round()).any():
+        wanted += too_short
+    return nearest_patch(config, wanted.tolist())

@@ -22,16 +22,17 @@ class Planned:
 
 def make_plan(source: Source, budget: Budget, progress: Progress) -> Planned:
     """Settle what the data means, then its preprocessing, and then the size of the run."""
-    survey = draft.first_look(source, progress)
-    entries = draft.data_entries(source, survey)
-    entries["preprocess.orientation"] = preprocessing.orientation(survey)
-    survey = draft.check_and_cure(entries, progress).survey
+    given = source.given_keys()
+    report = draft.first_look(source, progress)
+    entries = draft.data_entries(source, report)
+    entries["preprocess.orientation"] = preprocessing.orientation(report.survey)
+    survey = draft.check_and_cure(entries, given, progress).survey
 
-    entries["data.root"] = Entry(source.root, draft.describe_split(survey))
-    entries |= draft.region_entries(survey)
+    entries["data.root"] = Entry(entries["data.root"].value, draft.describe_split(survey))
+    entries = draft.region_entries(survey) | entries
     entries.setdefault("preprocess.spacing", preprocessing.native_spacing(survey))
     entries["preprocess.window"] = preprocessing.window(survey)
-    native = draft.check_and_cure(entries, progress)
+    native = draft.check_and_cure(entries, given, progress)
 
     anatomy = measure_anatomy(native.survey, progress)
     coarsest = math.inf
