@@ -14,7 +14,7 @@ from segpilot.config import Config
 from segpilot.errors import SegpilotError
 from segpilot.formats.digests import key_of
 from segpilot.preflight.findings import Culprit, Finding
-from segpilot.preflight.oddities import NO_POSITION, Oddity, UsualChannel, finding_of, oddities, usual_channels
+from segpilot.preflight.oddities import NO_POSITION, Oddity, Usual, finding_of, oddities
 from segpilot.preflight.rules import all_rules, image_findings
 from segpilot.preflight.scan.facts import CaseFacts, ClassShape
 from segpilot.preflight.survey import Scanned, Survey
@@ -47,7 +47,7 @@ class Fingerprint(BaseModel):
     most_field_of_view: list[float] = []
     coarsest_spacing: list[float] = []
 
-    channels: list[UsualChannel] = []
+    usual: Usual = Usual()
     usual_oddities: list[str] = []  # the kinds that most training scans have, and so the network has learnt
     classes: dict[int, ClassRange] = {}
     foreground_pieces: int | None = None  # like `needed_pieces`, for all classes as one
@@ -60,15 +60,15 @@ class Fingerprint(BaseModel):
         if not training:
             return cls()
         fields = [facts.field_of_view for _, facts in training]
-        channels = usual_channels([facts for _, facts in training], survey.config)
+        usual = Usual.of([facts for _, facts in training], survey.config)
         kinds: Counter[str] = Counter()
         for _, facts in training:
-            kinds.update(oddity.kind for oddity in oddities(facts, survey.config, channels))
+            kinds.update(oddity.kind for oddity in oddities(facts, survey.config, usual))
         fingerprint = cls(
             least_field_of_view=np.min(fields, axis=0).tolist(),
             most_field_of_view=np.max(fields, axis=0).tolist(),
             coarsest_spacing=np.max([facts.spacing for _, facts in training], axis=0).tolist(),
-            channels=channels,
+            usual=usual,
             usual_oddities=sorted(kind for kind, count in kinds.items() if count >= len(training) / 2),
             classes=_class_ranges(survey, training),
             foreground_pieces=_foreground_pieces(training),
@@ -99,7 +99,7 @@ class Fingerprint(BaseModel):
     def check(self, facts: CaseFacts, config: Config) -> list[Finding]:
         """The warnings on a scan whose image could be read. `new_scans.check_scan` starts from its files."""
         findings = []
-        for oddity in oddities(facts, config, self.channels):
+        for oddity in oddities(facts, config, self.usual):
             if self._is_new(oddity):
                 findings.append(finding_of(oddity.code, "warning", [Culprit(None, oddity.file, oddity.cause)]))
         findings += self._other_size(facts)
@@ -110,7 +110,7 @@ class Fingerprint(BaseModel):
         return _warning_digest(facts, code) in self.reported
 
     def _is_new(self, oddity: Oddity) -> bool:
-        if not self.channels:  # nothing is known of the training scans, so only what is sure counts
+        if not self.usual.channels:  # nothing is known of the training scans, so only what is sure counts
             return oddity.always_harmful or oddity.kind == NO_POSITION
         return oddity.kind not in self.usual_oddities
 

@@ -7,9 +7,11 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from pydantic import BaseModel
+
 from segpilot.config import Config
 from segpilot.preflight.findings import Culprit, Finding, Severity
-from segpilot.preflight.scan.facts import CaseFacts, ChannelFacts, Padding, Record, share_between
+from segpilot.preflight.scan.facts import CaseFacts, ChannelFacts, Padding, share_between
 from segpilot.text import counted
 
 MAX_SHEAR_DEGREES = 1.0
@@ -61,7 +63,7 @@ class Oddity:
     always_harmful: bool = False
 
 
-class UsualChannel(Record):
+class UsualChannel(BaseModel):
     """The medians of one channel over the training scans."""
 
     high: float
@@ -74,6 +76,27 @@ class UsualChannel(Record):
             high=statistics.median(channel.unpadded_high for channel in channels),
             contrast=statistics.median(map(_contrast, channels)),
             edge_brightness=statistics.median(map(_edge_brightness, channels)),
+        )
+
+
+class Usual(BaseModel):
+    """What the scans of a data set are usually like. All is empty if that isn't known."""
+
+    spacing: list[float] = []
+    axis_codes: list[str] = []  # of the headers that aren't blank
+    channels: list[UsualChannel] = []
+
+    @classmethod
+    def of(cls, scans: Sequence[CaseFacts], config: Config) -> "Usual":
+        complete = [facts for facts in scans if len(facts.channels) == len(config.data.modality)]
+        if not complete:
+            return cls()
+        by_channel = zip(*(facts.channels for facts in complete), strict=True)
+        by_axis = zip(*(facts.spacing for facts in complete), strict=True)
+        return cls(
+            spacing=[statistics.median(spacings) for spacings in by_axis],
+            axis_codes=sorted({facts.header.axis_codes for facts in complete if not facts.header.is_blank}),
+            channels=[UsualChannel.of(channels) for channels in by_channel],
         )
 
 
@@ -91,15 +114,9 @@ class _Channel:
         return Oddity(code, f"{kind} in channel {self.index}", self.facts.file, cause, always_harmful)
 
 
-def usual_channels(scans: Sequence[CaseFacts], config: Config) -> list[UsualChannel]:
-    """Empty if no scan has as many channels as `data.modality` names."""
-    complete = [facts.channels for facts in scans if len(facts.channels) == len(config.data.modality)]
-    return [UsualChannel.of(channels) for channels in zip(*complete, strict=True)]
-
-
-def oddities(facts: CaseFacts, config: Config, usual: Sequence[UsualChannel]) -> list[Oddity]:
-    """What is odd about a scan whose image could be read. `usual` may be empty."""
-    found = list(_header_oddities(facts))
+def oddities(facts: CaseFacts, config: Config, usual: Usual) -> list[Oddity]:
+    """What is odd about a scan whose image could be read."""
+    found = list(_header_oddities(facts, usual))
     if len(facts.channels) != len(config.data.modality):
         return found
     for index, channel_facts in enumerate(facts.channels):
@@ -110,7 +127,7 @@ def oddities(facts: CaseFacts, config: Config, usual: Sequence[UsualChannel]) ->
             index=index,
             is_ct=config.data.modality[index].upper() == "CT",
             window=config.preprocess.window_of(index),
-            usual=usual[index] if index < len(usual) else None,
+            usual=usual.channels[index] if index < len(usual.channels) else None,
         )
         if channel.is_ct and why_not_hounsfield(channel_facts):  # that is an error of its own
             continue
@@ -144,16 +161,22 @@ def why_not_hounsfield(channel: ChannelFacts) -> str | None:
     return None
 
 
-def _header_oddities(facts: CaseFacts) -> Iterator[Oddity]:
+def _header_oddities(facts: CaseFacts, usual: Usual) -> Iterator[Oddity]:
     file = facts.channels[0].file
     if not facts.header.has_position:
         yield Oddity("orientation-missing", NO_POSITION, file, "it doesn't say which way its axes run")
-    elif facts.header.is_blank:
+    elif facts.header.is_blank and not _may_be_right(facts, usual):
         cause = "it has 1 mm voxels from the origin, like an array that was saved without its affine"
         yield Oddity("orientation-missing", "blank affine", file, cause)
     if facts.header.shear_degrees > MAX_SHEAR_DEGREES:
         cause = f"its axes are {facts.header.shear_degrees:.1f} degrees off a right angle"
         yield Oddity("header-sheared", "shear", file, cause, always_harmful=True)
+
+
+def _may_be_right(blank: CaseFacts, usual: Usual) -> bool:
+    """Whether a blank header differs from the other scans' only in its origin."""
+    has_usual_spacing = all(abs(spacing - 1) < 0.05 for spacing in usual.spacing)
+    return has_usual_spacing and (not usual.axis_codes or blank.header.axis_codes in usual.axis_codes)
 
 
 def _wrapped(channel: _Channel) -> Oddity | None:

@@ -13,6 +13,7 @@ from segpilot.datasets.cases import Case, Dataset
 from segpilot.errors import ConfigError
 from segpilot.preflight.findings import Culprit
 from segpilot.preflight.label_kinds import holds_a_scan
+from segpilot.preflight.oddities import Oddity, Usual, oddities
 from segpilot.preflight.scan.facts import CaseFacts, ClassShape, ValueFacts
 from segpilot.volumes.labels import LabelMap
 
@@ -82,6 +83,12 @@ class Survey:
     def imaged(self) -> list[Scanned]:
         """The cases whose image could be read, and is no mask."""
         return [entry for entry in self.scanned if entry.facts.channels and not self.label_is_image(entry.facts)]
+
+    @cached_property
+    def oddities(self) -> dict[str, list[Oddity]]:
+        """By case name, for each of `imaged`: what is odd about its scan."""
+        usual = Usual.of([facts for _, facts in self.imaged], self.config)
+        return {case.name: oddities(facts, self.config, usual) for case, facts in self.imaged}
 
     @cached_property
     def voxels_by_file(self) -> list[Counter[int]]:

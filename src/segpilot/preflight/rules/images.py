@@ -6,7 +6,7 @@ import numpy as np
 
 from segpilot.datasets.cases import Case
 from segpilot.preflight.findings import Culprit, Cure, Finding, Findings
-from segpilot.preflight.oddities import WORDING, Oddity, finding_of, oddities, usual_channels, why_not_hounsfield
+from segpilot.preflight.oddities import WORDING, finding_of, why_not_hounsfield
 from segpilot.preflight.rules import rule
 from segpilot.preflight.scan.facts import CaseFacts, ValueFacts, share_between
 from segpilot.preflight.survey import Survey
@@ -78,21 +78,19 @@ def _not_hounsfield(survey: Survey, case: Case, facts: CaseFacts) -> list[Culpri
 @rule(*WORDING)
 def odd_scans(survey: Survey) -> Findings:
     """Padding, wrapped values and odd headers. What most scans share is learnt, unless it is harmful in itself."""
-    usual = usual_channels([facts for _, facts in survey.imaged], survey.config)
-    found: list[tuple[Case, Oddity]] = []
-    for case, facts in survey.imaged:
-        for oddity in oddities(facts, survey.config, usual):
-            found.append((case, oddity))
-    scans_with = Counter(oddity.kind for _, oddity in found)
+    scans_with: Counter[str] = Counter()
+    for found in survey.oddities.values():
+        scans_with.update(oddity.kind for oddity in found)
 
     warnings = defaultdict(list)
     unoriented = []
-    for case, oddity in found:
-        culprit = survey.culprit(case, oddity.file, oddity.cause)
-        if oddity.always_harmful or scans_with[oddity.kind] <= len(survey.imaged) / 2:
-            warnings[oddity.code].append(culprit)
-        elif oddity.code == "orientation-missing":
-            unoriented.append(culprit)
+    for case, _ in survey.imaged:
+        for oddity in survey.oddities[case.name]:
+            culprit = survey.culprit(case, oddity.file, oddity.cause)
+            if oddity.always_harmful or scans_with[oddity.kind] <= len(survey.imaged) / 2:
+                warnings[oddity.code].append(culprit)
+            elif oddity.code == "orientation-missing":
+                unoriented.append(culprit)
     for code, culprits in warnings.items():
         yield finding_of(code, "warning", culprits)
     if unoriented:

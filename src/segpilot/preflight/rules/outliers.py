@@ -14,7 +14,7 @@ import numpy as np
 
 from segpilot.datasets.cases import Case
 from segpilot.preflight.findings import Finding, Findings
-from segpilot.preflight.oddities import oddities, usual_channels, why_not_hounsfield
+from segpilot.preflight.oddities import why_not_hounsfield
 from segpilot.preflight.rules import rule
 from segpilot.preflight.scan.facts import CaseFacts, ValueFacts
 from segpilot.preflight.survey import Scanned, Survey
@@ -23,7 +23,10 @@ from segpilot.volumes.grid import format_shape
 
 LEAST_CASES = 5
 DEVIATIONS = 6.0
+ONE_AXIS_FACTOR = 2.5  # between fields of view; protocols for one organ differ by up to 2
+ALL_AXES_FACTOR = 1.8
 LEAST_SHIFT = (0.15, 0.15, 0.3)  # of the field of view; scans differ most in how far down they reach
+OFF_CENTRE = (0.25, 0.25, 0.3)  # how far a patient may lie off centre, with all classes in place
 LEAST_VOLUME_FACTOR = 5
 LEAST_HU = 150
 _DIRECTIONS = (("left", "right"), ("posterior", "anterior"), ("inferior", "superior"))
@@ -43,9 +46,10 @@ def sizes(survey: Survey) -> Findings:
     if len(sized) < LEAST_CASES:
         return
     fields = np.array([facts.field_of_view for _, facts in sized])
-    far = far_from_median(np.log(fields), math.log(2)).any(axis=1)
+    along_one_axis = far_from_median(np.log(fields), math.log(ONE_AXIS_FACTOR)).any(axis=1)
+    along_all_axes = far_from_median(np.log(fields), math.log(ALL_AXES_FACTOR)).all(axis=1)
     culprits = []
-    for index in np.flatnonzero(far):
+    for index in np.flatnonzero(along_one_axis | along_all_axes):
         case = sized[index].case
         culprits.append(survey.culprit(case, case.images[0], f"{format_shape(fields[index].round())} mm"))
     if culprits:
@@ -61,7 +65,8 @@ class _Measured:
 
     case: Case
     spot: list[int]
-    centre: list[float]
+    centre: np.ndarray
+    offset: np.ndarray  # of its centre from that of the whole foreground
     log_volume: float
     intensity: float
 
@@ -73,9 +78,12 @@ def classes(survey: Survey) -> Findings:
     is_ct = survey.config.data.modality[0].upper() == "CT"
     by_class: dict[int, list[_Measured]] = defaultdict(list)
     for case, facts in _with_sound_scans(survey, is_ct):
-        for number, entries in survey.classes(facts).items():
-            if number and entries[0].intensities:
-                by_class[number].append(_measure(case, facts, entries, is_ct))
+        foreground = survey.classes(facts)
+        foreground.pop(0, None)
+        everything = [entry for entries in foreground.values() for entry in entries]
+        if everything and everything[0].intensities:
+            for number, entries in foreground.items():
+                by_class[number].append(_measure(case, facts, entries, _centre(everything), is_ct))
 
     remarks: dict[str, list[str]] = defaultdict(list)
     first_of: dict[str, _Measured] = {}
@@ -98,11 +106,10 @@ def classes(survey: Survey) -> Findings:
 
 def _with_sound_scans(survey: Survey, is_ct: bool) -> list[Scanned]:
     """The labelled cases but those whose scan is the odd one out, and would get its label blamed."""
-    usual = usual_channels([facts for _, facts in survey.imaged], survey.config)
     imaged = [entry for entry in survey.labelled if entry.facts.channels]
     kinds = []
-    for _, facts in imaged:
-        own = {oddity.kind for oddity in oddities(facts, survey.config, usual)}
+    for case, facts in imaged:
+        own = {oddity.kind for oddity in survey.oddities[case.name]}
         if is_ct and why_not_hounsfield(facts.channels[0]):
             own.add("not Hounsfield")
         kinds.append(frozenset(own))
@@ -112,22 +119,37 @@ def _with_sound_scans(survey: Survey, is_ct: bool) -> list[Scanned]:
     return [entry for entry, own in zip(imaged, kinds, strict=True) if own <= usual_kinds]
 
 
-def _measure(case: Case, facts: CaseFacts, entries: list[ValueFacts], is_ct: bool) -> _Measured:
+def _centre(entries: list[ValueFacts]) -> np.ndarray:
     voxels = np.array([entry.voxels for entry in entries])
-    centre = voxels @ [entry.centre for entry in entries] / voxels.sum()
-    largest = entries[voxels.argmax()]
+    return voxels @ [entry.centre for entry in entries] / voxels.sum()
+
+
+def _measure(case: Case, facts: CaseFacts, entries: list[ValueFacts], middle: np.ndarray, is_ct: bool) -> _Measured:
+    largest = max(entries, key=lambda entry: entry.voxels)
     intensity = statistics.median(largest.intensities[0])
     if not is_ct:  # other scales differ from scan to scan
         scan = np.array(facts.channels[0].quantiles)
         intensity = (intensity - scan.mean()) / (scan.std() or 1.0)
-    return _Measured(case, largest.spot, centre.tolist(), math.log(voxels.sum() * facts.voxel_ml), intensity)
+    centre = _centre(entries)
+    volume = sum(entry.voxels for entry in entries) * facts.voxel_ml
+    return _Measured(case, largest.spot, centre, centre - middle, math.log(volume), intensity)
 
 
 def _remarks(measured: list[_Measured], is_ct: bool) -> list[str]:
     """For each case, how the class differs from the other cases'. Empty where it doesn't."""
-    shifts = far_from_median([entry.centre for entry in measured], LEAST_SHIFT)
+    least_intensity = LEAST_HU if is_ct else 1.0
+    intensities = np.array([entry.intensity for entry in measured])
+    brightness = far_from_median(intensities, least_intensity)
     log_factors = far_from_median(np.array([entry.log_volume for entry in measured]), math.log(LEAST_VOLUME_FACTOR))
-    brightness = far_from_median(np.array([entry.intensity for entry in measured]), LEAST_HU if is_ct else 1.0)
+
+    # A class with its usual intensity and its usual place among the others has only moved with the patient.
+    centres = np.array([entry.centre for entry in measured])
+    offsets = np.array([entry.offset for entry in measured])
+    out_of_place = far_from_median(offsets, 0.05).any(axis=1) | (far_from_median(intensities, least_intensity / 5) != 0)
+    shifts = np.where(
+        out_of_place[:, None], far_from_median(centres, LEAST_SHIFT), far_from_median(centres, OFF_CENTRE)
+    )
+
     remarks = []
     for shift, log_factor, brighter in zip(shifts, log_factors, brightness, strict=True):
         clauses = []

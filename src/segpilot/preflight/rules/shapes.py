@@ -12,12 +12,12 @@ from segpilot.text import counted
 from segpilot.volumes.labels import IGNORED
 
 OUTSIDE_BODY = 0.2  # the share of a class's voxels
-LEAST_CASES = 5  # with a class, to know how it usually looks
-RARE = 0.2  # a gap or a speck is a slip only if at most this share of those cases has one
-ABRUPT = 0.4  # a structure that ends by itself tapers to less than this share of its largest cross-section
+LEAST_CASES = 4  # with a class, to know how it usually looks
+RARE = 1 / 3  # a gap or a speck is a slip only if at most this share of those cases has the like
+ABRUPT = 0.3  # a structure that ends by itself tapers to less than this share of its largest cross-section
 LONGEST_GAP = 8  # slices
 SPECK = 0.05  # the share of the class's voxels
-SPECK_DISTANCE = 0.5  # times the side of a cube with the class's volume
+SPECK_MM = 30  # from the rest; for a small structure, the side of a cube with its volume is enough
 _MIRRORINGS = ("left to right", "front to back", "head to foot")
 
 
@@ -97,11 +97,12 @@ def _is_rare(some: list[ClassInCase], labels: list[ClassInCase]) -> bool:
 def specks(survey: Survey) -> Findings:
     culprits: dict[str, Culprit] = {}
     for number, labels in survey.by_class.items():
-        scattered = [label for label in labels if _distant_pieces(label)]
+        scattered = [label for label in labels if _pieces_beyond(label, _far_mm(label) / 2)]
         if not _is_rare(scattered, labels) or not _has_a_usual_size(labels):
             continue
         for label in scattered:
-            pieces = [piece for piece in _distant_pieces(label) if piece.voxels <= SPECK * label.shape.voxels]
+            distant = _pieces_beyond(label, _far_mm(label))
+            pieces = [piece for piece in distant if piece.voxels <= SPECK * label.shape.voxels]
             if pieces:
                 piece = max(pieces, key=lambda piece: piece.distance_mm)
                 detail = (
@@ -116,10 +117,13 @@ def specks(survey: Survey) -> Findings:
         yield Finding("label-speck", "warning", summary, list(culprits.values()), advice)
 
 
-def _distant_pieces(label: ClassInCase) -> list[Piece]:
+def _far_mm(label: ClassInCase) -> float:
     side_mm = 10 * (label.shape.voxels * label.facts.voxel_ml) ** (1 / 3)
-    least_mm = max(SPECK_DISTANCE * side_mm, 3 * max(label.facts.spacing))
-    return [piece for piece in label.shape.pieces if piece.distance_mm > least_mm]
+    return max(min(SPECK_MM, 0.8 * side_mm), 2.5 * max(label.facts.spacing))
+
+
+def _pieces_beyond(label: ClassInCase, distance_mm: float) -> list[Piece]:
+    return [piece for piece in label.shape.pieces if piece.distance_mm > distance_mm]
 
 
 def _has_a_usual_size(labels: list[ClassInCase]) -> bool:

@@ -157,6 +157,7 @@ class CaseScan:
         self._facts.header = HeaderFacts(
             has_position=image.has_position,
             is_blank=_is_blank(image.grid),
+            axis_codes=image.grid.axis_codes,
             shear_degrees=image.grid.shear_degrees,
         )
         return resampling

@@ -102,6 +102,7 @@ class HeaderFacts(Record):
 
     has_position: bool = True
     is_blank: bool = False  # it is what nibabel or ITK write for a bare array
+    axis_codes: str = ""  # such as LPS
     shear_degrees: float = 0.0
 
 
