@@ -214,7 +214,7 @@ def test_test_cases_stay_out_under_other_titles():
     ]
     Path("data/list.csv").write_text("\n".join(["image,label,phase", *rows]))
     assert cases().keys() == {"c1"}
-    Path("data/list.csv").write_text("\n".join(["in,out,phase", *rows]))
+    Path("data/list.csv").write_text("\n".join(["in,out", *(row.rpartition(",")[0] for row in rows)]))
     assert alarms(preflight())["file-unpaired"].files == ["list.csv"]
 
 
@@ -238,5 +238,3 @@ def test_channels_take_the_places_that_name_them():
         "c1_suv.nii.gz",
         "c1_ct.nii.gz",
     ]
-    Path("data/dataset.json").write_text(json.dumps({"channel_names": {"0": "CT", "1": "PET"}}))
-    assert alarms(preflight(data={"modality": ["PET", "CT"]}))["image-channels"].severity == "warning"

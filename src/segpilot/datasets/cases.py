@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from segpilot.config import Config
 from segpilot.errors import DataError
 
 MAX_CASES = 100_000
@@ -120,6 +121,23 @@ class LayoutError(DataError):
         self.readings = list(readings)
 
 
+@dataclass(frozen=True)
+class DataFolder:
+    """What a layout looks for its cases in.
+
+    Args:
+        root: The folder, `data.root`.
+        config: The config that names it.
+        volumes: Every readable volume below it.
+        channels: The words of the channels' files in the order of a stored run, which outranks `data.modality`.
+    """
+
+    root: Path
+    config: Config
+    volumes: list[Path]
+    channels: Sequence[str] = ()
+
+
 @dataclass
 class Dataset:
     """The cases that a layout found, and what the data set says about itself."""
@@ -130,12 +148,12 @@ class Dataset:
     ignore: int | None = None
     modality: list[str] | None = None
     channels: list[str] = field(default_factory=list)  # the words that mark each channel's file
+    channels_by_name: bool = False  # no list or pattern orders the channels, only those words
     folds: list[Fold] = field(default_factory=list)  # nnU-Net's splits_final.json
     datalist: Path | None = None
     unused: list[Unused] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)
     split_is_stored: bool = False  # the cases' parts are those of a run, and no setting changes them
-    unpaired: list[Path] = field(default_factory=list)
 
 
 def with_unique_names(cases: Sequence[Case]) -> list[Case]:

@@ -4,19 +4,27 @@ import os
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
+from typing import Literal
 
 from segpilot.datasets.cases import PART_WORDS, Part
 from segpilot.formats.readers import stem
 
-_IMAGE = "images?|imaging|imgs?|volumes?|vols?|scans?|raw|dicom|predictions?|preds?"
-_LABEL = "labels?|labelmaps?|lbls?|masks?|segs?|segmentations?|gt|groundtruth|ground|truth|annotations?"
-_ROLE = re.compile(rf"(?:({_LABEL})|{_IMAGE})(tr|ts|va|val)?(\d*)")
-_PART_FOLDER = re.compile(rf"({'|'.join(PART_WORDS)})(data|set|dataset|cases|split)?")
-_GLUED_LABEL = re.compile(r"(.*\d)(seg|mask|label|gt)")
-_MODALITY = re.compile(r"ct|cbct|mri?|pet?|suv|us|t1\w?\w?|t2\w?|flair|adc|dwi")
+Words = tuple[str, ...]
+Role = Literal["image", "label"]
+
+_IMAGE_WORDS = "images?|imaging|imgs?|volumes?|vols?|scans?|raw|dicom|predictions?|preds?"
+_LABEL_WORDS = "labels?|labelmaps?|lbls?|masks?|segs?|segmentations?|gt|groundtruth|ground|truth|annotations?"
+_ROLE_WORD = re.compile(rf"(?:(?P<label>{_LABEL_WORDS})|{_IMAGE_WORDS})(?P<part>tr|ts|va|val)?(?P<number>\d*)")
+_GLUED_LABEL_WORD = re.compile(r"(?P<case>.*\d)(seg|mask|label|gt)")  # as in case7seg
+_PART_FOLDER = re.compile(rf"(?P<part>{'|'.join(PART_WORDS)})(data|set|dataset|cases|split)?")
+_MODALITY_WORD = re.compile(r"ct|cbct|mri?|pet?|suv|us|t1\w?\w?|t2\w?|flair|adc|dwi")
+_SEPARATORS = r"[\s_.\-]"
+
+# These mark a mask only where the usual words pair nothing, so they can't upset a folder that pairs without them.
+RARER_LABEL_WORDS = frozenset({"msk", "dseg", "segm", "dlabel", "probseg", "softseg"})
 
 
 def folded(text: str) -> str:
@@ -25,84 +33,174 @@ def folded(text: str) -> str:
 
 
 def words_of(text: str) -> list[str]:
-    return [word for word in re.split(r"[\s_.\-]+", folded(text)) if word]
+    """The folded words of a name: 'Case_7-seg' has case, 7 and seg."""
+    return [word for word in re.split(f"{_SEPARATORS}+", folded(text)) if word]
+
+
+def joined(text: str) -> str:
+    """One spelling for 'Left kidney', 'left-kidney' and 'left_kidney'."""
+    return "_".join(words_of(text))
+
+
+def has_digit(word: str) -> bool:
+    return any(character.isdigit() for character in word)
+
+
+def part_named_in(text: str) -> Part | None:
+    """The one part of a data set that a name such as val_list or dataset-03test has among its words."""
+    parts = set()
+    for word in re.findall(r"[^\W\d_]+", folded(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text))):
+        part_word = _PART_FOLDER.fullmatch(word)
+        if part_word and part_word["part"] not in ("tr", "ts", "va", "dev"):  # too short to trust among other words
+            parts.add(PART_WORDS[part_word["part"]])
+    return parts.pop() if len(parts) == 1 else None
+
+
+@dataclass
+class _Piece:
+    """The name of one folder or file, with the words that tell its role taken out."""
+
+    words: list[str] = field(default_factory=list)
+    label_words: int = 0
+    image_words: int = 0
+    part: Part | None = None
+
+    @property
+    def role(self) -> Role | None:
+        if self.label_words:
+            return "label"
+        return "image" if self.image_words else None
+
+
+def _read_piece(text: str) -> _Piece:
+    piece = _Piece()
+    for word in words_of(text):
+        role_word = _ROLE_WORD.fullmatch(word)
+        glued = _GLUED_LABEL_WORD.fullmatch(word)
+        if role_word:
+            if role_word["label"]:
+                piece.label_words += 1
+            else:
+                piece.image_words += 1
+            if role_word["part"]:
+                piece.part = PART_WORDS[role_word["part"]]
+            if role_word["number"]:
+                piece.words.append(role_word["number"])
+        elif glued:
+            piece.label_words += 1
+            piece.words.append(glued["case"])
+        else:
+            piece.words.append(word)
+    return piece
+
+
+@lru_cache(maxsize=4096)
+def _read_folder(text: str) -> _Piece:
+    piece = _read_piece(text)
+    part_folder = _PART_FOLDER.fullmatch("".join(piece.words))
+    if part_folder:
+        piece.part = PART_WORDS[part_folder["part"]]
+        piece.words = []
+    return piece
 
 
 @dataclass(frozen=True)
 class Name:
-    """A path, less the words that tell its role. 'labelsTr/case_7_seg.nii' leaves ('case', '7')."""
+    """A path as words, less those that tell its role.
+
+    Example:
+        name = Name.of(Path("data/labelsTr/case_7_seg.nii"), Path("data"))
+        name.words, name.is_label, name.part  # ("case", "7"), True, "training"
+    """
 
     path: Path
-    folder: tuple[str, ...]
-    words: tuple[str, ...]  # of the folders and the file
+    folders: tuple[Words, ...]  # the words of each folder below the root
+    file: Words
+    words: Words  # of the folders and the file together
     is_label: bool
     part: Part | None
+    folder_role: Role | None  # what the innermost folder with a role says
+    label_words: int  # how many words such as seg or mask the whole path has
 
     @classmethod
     def of(cls, path: Path, root: Path) -> "Name":
-        levels: list[list[str]] = []
-        is_label, part = False, None
-        pieces = [*path.relative_to(root).parts[:-1], stem(path)]
-        for level, piece in enumerate(pieces, 1):
-            words, roles = [], []
-            for word in words_of(piece):
-                if role := _ROLE.fullmatch(word):
-                    roles.append(bool(role[1]))
-                    part = PART_WORDS.get(role[2], part)
-                    words += [role[3]] if role[3] else []
-                elif glued := _GLUED_LABEL.fullmatch(word):
-                    roles.append(True)
-                    words.append(glued[1])
-                else:
-                    words.append(word)
-            if level < len(pieces) and (folder_part := _PART_FOLDER.fullmatch("".join(words))):
-                part, words = PART_WORDS[folder_part[1]], []
-            # A mask often keeps its image's name, so a folder of labels outranks "img" in the name.
-            is_label = any(roles) or (is_label and not (roles and level < len(pieces)))
-            levels.append(words)
-        folder = tuple(word for words in levels[:-1] for word in words)
-        repeats_folder = folder and tuple(levels[-1][: len(folder)]) == folder
-        return cls(path, folder, (*(() if repeats_folder else folder), *levels[-1]), is_label, part)
+        folders = [_read_folder(name) for name in path.relative_to(root).parts[:-1]]
+        file = _read_piece(stem(path))
+
+        folder_role = None
+        for folder in folders:
+            folder_role = folder.role or folder_role
+        part = None
+        for piece in (*folders, file):
+            part = piece.part or part
+
+        folder_words = [word for folder in folders for word in folder.words]
+        words = folder_words + file.words
+        if file.words[: len(folder_words)] == folder_words:  # as in case7/case7_t1
+            words = file.words
+        return cls(
+            path=path,
+            folders=tuple(tuple(folder.words) for folder in folders),
+            file=tuple(file.words),
+            words=tuple(words),
+            # A mask often keeps its image's name, so a folder of labels outranks "img" in the file's name.
+            is_label="label" in (folder_role, file.role),
+            part=part,
+            folder_role=folder_role,
+            label_words=sum(piece.label_words for piece in (*folders, file)),
+        )
+
+    @property
+    def folder(self) -> Words:
+        """The words of all its folders."""
+        return tuple(word for words in self.folders for word in words)
+
+    @property
+    def looks_like_mask(self) -> bool:
+        """Like `is_label`, but it also knows rarer words, such as BIDS's dseg."""
+        return self.is_label or not RARER_LABEL_WORDS.isdisjoint(self.words)
 
 
 def case_name(images: Sequence[Path], suffix: Sequence[str] = ()) -> str:
-    """What the images' names share, less the channel's `suffix`; the folder's name if they only say 'ct'."""
+    """What the images' names share, less the words of `suffix`. If they only say 'ct', it is their folder's name.
+
+    Example:
+        case_name([Path("p7_t1.nii"), Path("p7_t2.nii")]) == case_name([Path("p7/ct.nii")]) == "p7"
+    """
     stems = [stem(image) for image in images]
     name = os.path.commonprefix(stems)
     if len(set(stems)) > 1:
-        name = re.sub(r"[\s_.\-]*[^\s_.\-]*$", "", name)
+        name = re.sub(r"[\s_.\-]*[^\s_.\-]*$", "", name)  # the start of the word in which they differ
     elif suffix:
-        tail = r"[\s_.\-]+".join(map(re.escape, suffix))
-        name = re.sub(rf"(^|[\s_.\-]+){tail}$", "", name, flags=re.IGNORECASE)
-    for candidate in (name, *reversed(images[0].absolute().parent.parts[1:])):
+        tail = f"{_SEPARATORS}+".join(map(re.escape, suffix))
+        name = re.sub(f"(^|{_SEPARATORS}+){tail}$", "", name, flags=re.IGNORECASE)
+
+    folders = images[0].absolute().parent.parts[1:]
+    for candidate in (name, *reversed(folders)):
         if not all(_is_generic(word) for word in words_of(candidate)):
             return candidate
     return stems[0]
 
 
 def _is_generic(word: str) -> bool:
-    role = _ROLE.fullmatch(word)
-    return bool(_MODALITY.fullmatch(word) or (role and not role[3]))
+    role_word = _ROLE_WORD.fullmatch(word)
+    if role_word and not role_word["number"]:
+        return True
+    return bool(_MODALITY_WORD.fullmatch(word))
 
 
-def joined(text: str) -> str:
-    return "_".join(words_of(text))
+def as_file_name(name: str) -> str:
+    """A case's name as a list gives it, made safe, since its mask is named after it."""
+    return re.sub(r'[/\\:*?"<>|\x00-\x1f\ud800-\udfff]', "_", name).lstrip(".")
 
 
-def in_channel_order(channels: Sequence[str], modality: Sequence[str]) -> list[str]:
-    """A channel that data.modality names takes its place there. The others fill the gaps in alphabetical order."""
-    named = [joined(name) for name in modality]
-    places = [name if name in channels and named.count(name) == 1 else None for name in named]
-    others = iter(sorted(set(channels) - set(places)))
-    ordered = [name for place in places if (name := place or next(others, None)) is not None]
-    return ordered if all(places) else [*ordered, *others]
-
-
-def channel_names(images: Sequence[Path]) -> tuple[str, ...]:
-    """The words that tell one case's files apart, such as ('t1', 'flair')."""
-    words = [[*words_of(image.parent.name), *words_of(stem(image))] for image in images]
-    shared = set(words[0]).intersection(*words)
-    return tuple("_".join(dict.fromkeys(word for word in own if word not in shared)) for own in words)
+def shown(path: Path, root: Path) -> str:
+    """A path as messages and patterns have it: below the root if it lies there, with forward slashes."""
+    path = Path(os.path.abspath(path))
+    root = Path(os.path.abspath(root))
+    if path.is_relative_to(root):
+        return path.relative_to(root).as_posix()
+    return path.as_posix()
 
 
 def on_disk(root: Path, written: str) -> Path:
@@ -111,20 +209,27 @@ def on_disk(root: Path, written: str) -> Path:
     if os.path.exists(path):
         return path
     found = Path(path.anchor)
-    for piece in path.parts[bool(path.anchor) :]:
-        if not os.path.exists(found / piece):
-            alike = (
-                _listing(found.absolute(), found.stat().st_mtime_ns).get(folded(piece), []) if found.is_dir() else []
-            )
-            if len(alike) != 1:
-                return path
-            piece = alike[0]
-        found /= piece
+    for piece in path.relative_to(path.anchor).parts:
+        if os.path.exists(found / piece):
+            found /= piece
+            continue
+        alike = _entries_named_like(piece, found)
+        if len(alike) != 1:
+            return path
+        found /= alike[0]
     return found
 
 
+def _entries_named_like(name: str, folder: Path) -> list[str]:
+    try:
+        return _listing(folder.absolute(), folder.stat().st_mtime_ns).get(folded(name), [])
+    except OSError:
+        return []
+
+
 @lru_cache(maxsize=64)
-def _listing(folder: Path, version: int) -> dict[str, list[str]]:
+def _listing(folder: Path, modified: int) -> dict[str, list[str]]:
+    """The folder's entries by their folded names. `modified` only keeps the cache current."""
     entries: dict[str, list[str]] = {}
     for entry in os.listdir(folder):
         entries.setdefault(folded(entry), []).append(entry)

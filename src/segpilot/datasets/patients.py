@@ -1,13 +1,12 @@
 """Which cases are scans of one patient: where that is declared, and where only their names suggest it."""
 
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from segpilot.config.schema import Data
 from segpilot.datasets.cases import Case
-from segpilot.datasets.names import folded, words_of
+from segpilot.datasets.names import folded, shown, words_of
 from segpilot.errors import ConfigError
 
 _TIME_POINT = (
@@ -47,19 +46,11 @@ def _search(group: str, case: Case, root: str) -> str | None:
     """What the expression finds in the case's name, or else in its image's path below the root."""
     found = re.search(group, case.name)
     if not found and case.images:
-        found = re.search(group, _path_below(root, case))
+        found = re.search(group, shown(case.images[0], Path(root)))
     if not found:
         return None
     patient = found[1] if found.lastindex else found[0]
     return folded(patient or case.name)
-
-
-def _path_below(root: str, case: Case) -> str:
-    image = Path(os.path.abspath(case.images[0]))
-    folder = Path(os.path.abspath(root))
-    if image.is_relative_to(folder):
-        return image.relative_to(folder).as_posix()
-    return image.as_posix()
 
 
 def likely_group(cases: Sequence[Case], root: str) -> str | None:
@@ -115,7 +106,7 @@ def _numbers_are_time_points(patients: dict[str, list[str]]) -> bool:
 
 def _group_by_folder(cases: Sequence[Case], root: str) -> str | None:
     """For patient/study/scan, where a case is named after its study."""
-    paths = [Path(_path_below(root, case)) for case in cases]
+    paths = [Path(shown(case.images[0], Path(root))) for case in cases]
     if any(path.is_absolute() for path in paths):
         return None
     for depth in range(1, min(len(path.parts) for path in paths)):

@@ -1,12 +1,13 @@
 """Which cases train and which validate."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from segpilot.config.schema import Data
-from segpilot.datasets.cases import Case, Dataset, Fold
-from segpilot.datasets.names import folded
+from segpilot.datasets.cases import Case, Dataset, Fold, Part, Remark
+from segpilot.datasets.names import folded, part_named_in, shown
 from segpilot.datasets.patients import patient_of
 from segpilot.errors import ConfigError
 from segpilot.text import counted, listed
@@ -54,6 +55,34 @@ def has_own_split(dataset: Dataset) -> bool:
     if dataset.folds:
         return True
     return any(case.part == "validation" or case.fold is not None for case in dataset.cases)
+
+
+def apply_named_parts(dataset: Dataset, root: Path) -> None:
+    """Where no list gives a split, follow names such as dataset-03test/ or val_07.nii.gz."""
+    is_listed = dataset.datalist is not None and not dataset.channels_by_name
+    if is_listed or dataset.folds or any(case.part == "validation" for case in dataset.cases):
+        return
+    cases = [case for case in dataset.cases if case.part != "test"]
+    parts = {case.name: _part_of_folder(case, root) for case in cases}
+    if set(parts.values()) <= {None, "training"}:
+        parts = {case.name: part_named_in(case.name) for case in cases}
+        if "training" not in parts.values():  # a scan may be called test, and its repeat retest
+            return
+    examples = {parts[case.name]: case.images[0] for case in cases if parts[case.name] not in (None, "training")}
+    if not examples or not {None, "training"} & set(parts.values()):
+        return
+    dataset.cases = [replace(case, part=parts.get(case.name) or case.part) for case in dataset.cases]
+    summary = f"By their paths, some cases are taken for the {listed(sorted(map(str, examples)))} set."
+    advice = "A datalist with a column split settles it."
+    dataset.remarks.append(Remark("layout-guessed", "note", summary, list(examples.values()), advice))
+
+
+def _part_of_folder(case: Case, root: Path) -> Part | None:
+    """What the innermost folder that names a part says. A case's own folder doesn't count."""
+    for folder in reversed(Path(shown(case.images[0], root)).parts[:-1]):
+        if folder != case.name and part_named_in(folder):
+            return part_named_in(folder)
+    return None
 
 
 def _validating_on(names: set[str], cases: list[Case]) -> list[Case]:

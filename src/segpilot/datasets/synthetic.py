@@ -1,5 +1,6 @@
 """A small, made-up abdominal CT data set for the demo: ellipsoids in a body, with noise."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -8,41 +9,78 @@ from segpilot.files import write_json
 from segpilot.formats.nifti import write_nifti
 from segpilot.volumes.grid import Grid
 
-ORGANS = {  # Hounsfield units, and each ellipsoid's centre and radii, where the scan spans -1 to 1 in RAS
-    "liver": (100, [((0.36, 0.16, 0.25), (0.36, 0.36, 0.5))]),
-    "spleen": (140, [((-0.5, -0.05, 0.4), (0.2, 0.25, 0.35))]),
-    "kidneys": (190, [((side * 0.38, -0.3, -0.42), (0.17, 0.18, 0.33)) for side in (-1, 1)]),
-    "aorta": (240, [((-0.14, 0.0, 0.0), (0.11, 0.12, 3.0))]),
-}
+
+@dataclass(frozen=True)
+class Ellipsoid:
+    """In RAS coordinates that run from -1 to 1 across the scan."""
+
+    centre: tuple[float, float, float]
+    radii: tuple[float, float, float]
+
+    def voxels(self, positions: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """Which of `positions` lie inside, after it has been moved and resized a little."""
+        centre = self.centre + random.normal(0, 0.025, 3)
+        radii = self.radii * random.uniform(0.88, 1.12, 3)
+        return (((positions - centre) / radii) ** 2).sum(axis=3) < 1
+
+
+@dataclass(frozen=True)
+class Tissue:
+    name: str
+    hounsfield: int
+    parts: list[Ellipsoid]
+
+
+BODY = [
+    Tissue("fat", -90, [Ellipsoid((0, 0, 0), (0.93, 0.85, 9))]),
+    Tissue("muscle and bowel", 30, [Ellipsoid((0, 0, 0), (0.8, 0.7, 9))]),
+    Tissue("spine", 600, [Ellipsoid((0, -0.42, 0), (0.13, 0.15, 9))]),
+]
+ORGANS = [
+    Tissue("liver", 100, [Ellipsoid((0.36, 0.16, 0.25), (0.36, 0.36, 0.5))]),
+    Tissue("spleen", 140, [Ellipsoid((-0.5, -0.05, 0.4), (0.2, 0.25, 0.35))]),
+    Tissue("kidneys", 190, [Ellipsoid((x, -0.3, -0.42), (0.17, 0.18, 0.33)) for x in (-0.38, 0.38)]),
+    Tissue("aorta", 240, [Ellipsoid((-0.14, 0.0, 0.0), (0.11, 0.12, 3.0))]),
+]
+SPACING_MM = np.array([3.5, 3.5, 6.0])
 
 
 def write_dataset(root: Path, training: int = 12, validation: int = 4) -> None:
+    """Write the scans, their labels and a Decathlon datalist. The same call always writes the same voxels."""
     entries = []
     for number in range(training + validation):
-        entry = {key: f"{key}sTr/case{number:02}.nii.gz" for key in ("image", "label")}
-        *arrays, grid = make_case(np.random.default_rng(number))
-        for file, array in zip(entry.values(), arrays, strict=True):
-            write_nifti(root / file, array, grid)
+        image, label, grid = make_case(np.random.default_rng(number))
+        entry = {"image": f"imagesTr/case{number:02}.nii.gz", "label": f"labelsTr/case{number:02}.nii.gz"}
+        write_nifti(root / entry["image"], image, grid)
+        write_nifti(root / entry["label"], label, grid)
         entries.append(entry)
-    described = {"name": "synthetic", "modality": {0: "CT"}, "labels": dict(enumerate(["background", *ORGANS]))}
-    write_json(root / "dataset.json", described | {"training": entries[:training], "validation": entries[training:]})
+    datalist = {
+        "name": "synthetic",
+        "modality": {0: "CT"},
+        "labels": dict(enumerate(["background", *(organ.name for organ in ORGANS)])),
+        "training": entries[:training],
+        "validation": entries[training:],
+    }
+    write_json(root / "dataset.json", datalist)
 
 
 def make_case(random: np.random.Generator) -> tuple[np.ndarray, np.ndarray, Grid]:
+    """An image, its label, and the grid that both lie on."""
     shape = (96, 84, int(random.integers(36, 44)))
-    positions = np.stack(np.meshgrid(*(np.linspace(-1, 1, length) for length in shape), indexing="ij"), axis=3)
+    axes = [np.linspace(-1, 1, length) for length in shape]
+    positions = np.stack(np.meshgrid(*axes, indexing="ij"), axis=3)
 
-    def ellipsoid(centre: tuple[float, ...], radii: tuple[float, ...]) -> np.ndarray:
-        moved, sized = centre + random.normal(0, 0.025, 3), radii * random.uniform(0.88, 1.12, 3)
-        return (((positions - moved) / sized) ** 2).sum(axis=3) < 1
+    image = np.full(shape, -1000.0)
+    label = np.zeros(shape, np.uint8)
+    for tissue in BODY:
+        for part in tissue.parts:
+            image[part.voxels(positions, random)] = tissue.hounsfield
+    for value, organ in enumerate(ORGANS, start=1):
+        for part in organ.parts:
+            inside = part.voxels(positions, random)
+            image[inside] = organ.hounsfield + random.normal(0, 6)
+            label[inside] = value
+    image += random.normal(0, 15, shape)
 
-    image, label = np.full(shape, -1000.0), np.zeros(shape, np.uint8)
-    image[ellipsoid((0, 0, 0), (0.93, 0.85, 9))] = -90  # fat
-    image[ellipsoid((0, 0, 0), (0.8, 0.7, 9))] = 30  # muscle and bowel
-    image[ellipsoid((0, -0.42, 0), (0.13, 0.15, 9))] = 600  # spine
-    for value, (hounsfield, parts) in enumerate(ORGANS.values(), 1):
-        for part in parts:
-            inside = ellipsoid(*part)
-            image[inside], label[inside] = hounsfield + random.normal(0, 6), value
-    noisy = (image + random.normal(0, 15, shape)).astype(np.int16)
-    return noisy, label, Grid(shape, np.diag([*random.uniform(0.95, 1.05) * np.array([3.5, 3.5, 6.0]), 1]))
+    spacing = random.uniform(0.95, 1.05) * SPACING_MM
+    return image.astype(np.int16), label, Grid(shape, np.diag([*spacing, 1]))

@@ -16,9 +16,10 @@ from segpilot.datasets.splits import split
 from segpilot.datasets.stored import StoredLayout
 from segpilot.errors import ConfigError, DataError
 from segpilot.parallel import in_parallel
-from segpilot.preflight.findings import SEVERITIES, Culprit, Finding, after_accepting
+from segpilot.preflight.findings import SEVERITIES, Finding, after_accepting
 from segpilot.preflight.renumbering import Numbering, likely_class_count, mostly_blurred
 from segpilot.preflight.rules import Rule, all_rules
+from segpilot.preflight.rules.dataset import refusal
 from segpilot.preflight.scan.case import facts_of
 from segpilot.preflight.survey import Scanned, Survey
 from segpilot.progress import Progress, silent
@@ -165,8 +166,7 @@ def _with_modality(config: Config, modality: list[str]) -> Config:
 
 
 def _without_cases(config: Config, error: DataError) -> Report:
-    finding = Finding(error.code, "error", "There are no cases to check.", [Culprit(None, error.file)], error.cause)
-    return Report(Survey(config, Dataset([]), []), [finding])
+    return Report(Survey(config, Dataset([]), []), [refusal(error)])
 
 
 def _check_completed(config: Config) -> None:

@@ -1,0 +1,153 @@
+"""Findings about how the files were read as cases: the layout, the channels, the split, and what is left unused."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from segpilot.datasets import channels, proposals
+from segpilot.datasets.cases import Case, LayoutError, Reading, Unused
+from segpilot.datasets.patients import likely_group, patient_of
+from segpilot.datasets.splits import has_own_split
+from segpilot.errors import DataError
+from segpilot.preflight.findings import Culprit, Cure, Finding, Findings
+from segpilot.preflight.rules import rule
+from segpilot.preflight.survey import Survey
+from segpilot.text import counted, listed
+
+
+def refusal(error: DataError) -> Finding:
+    """The finding for a data set whose cases couldn't be listed, with the readings that would settle it."""
+    readings = error.readings if isinstance(error, LayoutError) else []
+    advice = [error.cause]
+    for reading in readings:
+        advice.append(f"For init: {proposals.as_flags(reading)}")
+    culprits = [Culprit(None, error.file)]
+    return Finding(error.code, "error", "There are no cases to check.", culprits, "\n".join(advice), _cures(readings))
+
+
+def _cures(readings: Sequence[Reading]) -> list[Cure]:
+    return [Cure(reading.assumes, reading.fix) for reading in readings]
+
+
+@rule("layout-guessed", "split-table", "split-leak")
+def remarks(survey: Survey) -> Findings:
+    """What the layout had to assume."""
+    cases = {case.images[0]: case for case, _ in survey.scanned}
+    for remark in survey.dataset.remarks:
+        culprits = [survey.culprit(cases.get(file), file) for file in remark.files]
+        yield Finding(remark.code, remark.severity, remark.summary, culprits, remark.advice, _cures(remark.readings))
+
+
+@rule("file-unpaired", "file-unused")
+def unused_files(survey: Survey) -> Findings:
+    """Every volume that isn't used, by name: in a warning if it looks like a lost case, and else in a note."""
+    alike: dict[tuple[str, bool], list[Unused]] = {}
+    for entry in survey.dataset.unused:
+        alike.setdefault((entry.reason, entry.lost), []).append(entry)
+    for (reason, lost), entries in alike.items():
+        culprits = [survey.culprit(None, entry.path, entry.detail) for entry in entries]
+        summary = f"{counted(len(entries), 'file')} will not be used."
+        if lost:
+            yield Finding("file-unpaired", "warning", summary, culprits, reason)
+        else:
+            yield Finding("file-unused", "note", f"{summary} {reason}", culprits)
+
+
+@rule("image-channels", fatal=True)
+def channel_order(survey: Survey) -> Findings:
+    """Whether each name in data.modality gets the files that it names."""
+    declared = survey.config.data.modality
+    own = survey.dataset.modality or []
+    declared_keys = [channels.channel_key(name) for name in declared]
+    own_keys = [channels.channel_key(name) for name in own]
+    words = survey.dataset.channels
+    is_numbered = all(word.isdigit() for word in words)
+    files_go_by_name = survey.dataset.channels_by_name and not is_numbered
+    if declared_keys != own_keys and sorted(declared_keys) == sorted(own_keys) and not files_go_by_name:
+        summary = f"data.modality is {listed(declared)}, but the data set's channels come as {listed(own)}."
+        cures = [Cure("the data set is right", {"data": {"modality": own}})]
+        yield Finding("image-channels", "warning", summary, [], "", cures)
+    elif len(words) == len(declared) > 1:
+        yield _channel_sources(survey)
+
+
+def _channel_sources(survey: Survey) -> Finding:
+    declared = survey.config.data.modality
+    words = survey.dataset.channels
+    sources = listed((f"{name} from the {word} files" for name, word in zip(declared, words, strict=True)), 16)
+    summary = f"The channels are {sources}."
+    contradicted = channels.contradicted_places(words, declared)
+    guessed = channels.guessed_places(words, declared) if survey.dataset.channels_by_name else []
+    if not contradicted and not guessed:
+        return Finding("image-channels", "note", summary)
+    if survey.dataset.split_is_stored:
+        return Finding("image-channels", "note", f"{summary} The run keeps this order, in prediction too.")
+
+    cases = [case for case, _ in survey.scanned]
+    culprits = [survey.culprit(cases[0], image) for image in cases[0].images]
+    if contradicted:
+        summary += f" The names disagree about {listed(declared[place] for place in contradicted)}."
+        cures = [Cure("the files' names are right", {"data": {"modality": words}})]
+        advice = "Or give data.images, with one pattern per channel in the order of data.modality."
+        return Finding("image-channels", "warning", summary, culprits, advice, cures)
+
+    summary += f" No name says which is {listed(declared[place] for place in guessed)}, so the alphabet chose."
+    patterns = proposals.patterns_of(cases, Path(survey.config.data.root))
+    readings = []
+    if patterns and not survey.config.data.datalist:
+        readings.append(proposals.as_reading("this order is right", patterns[:-1], patterns[-1]))
+    advice = "data.images settles it, with one pattern per channel in the order of data.modality."
+    return Finding("image-channels", "warning", summary, culprits, advice, _cures(readings))
+
+
+@rule("image-channels", fatal=True)
+def channels_listed_in_another_order(survey: Survey) -> Findings:
+    """A datalist in which a few cases have their files the other way round."""
+    cases = [case for case, _ in survey.scanned if len(case.images) > 1]
+    if not cases or survey.dataset.channels:
+        return
+    orders = {case.name: channels.channel_names(case.images) for case in cases}
+    usual = Counter(orders.values()).most_common(1)[0][0]
+    culprits = []
+    for case in cases:
+        order = orders[case.name]
+        if order != usual and sorted(order) == sorted(usual):
+            culprits.append(survey.culprit(case, case.images[0], f"its channels are {listed(order)}"))
+    if culprits:
+        summary = f"Most cases list their channels as {listed(usual)}, but {len(culprits)} in another order."
+        advice = "The network would see one sequence in another's place. Give all the same order in the datalist."
+        severity = "warning" if survey.dataset.split_is_stored else "error"
+        yield Finding("image-channels", severity, summary, culprits, advice)
+
+
+@rule("split-leak")
+def undeclared_patients(survey: Survey) -> Findings:
+    """Scans that their names show to be of one patient, on both sides of the split."""
+    data = survey.config.data
+    cases = [case for case, _ in survey.scanned]
+    group = likely_group(cases, data.root)
+    if group is None:
+        return
+    grouped = data.model_copy(update={"group": group})
+    patients = {case.name: patient_of(case, grouped) for case in cases}
+    trained_on: dict[str | None, Case] = {patients[case.name]: case for case in cases if case.part == "training"}
+    culprits = []
+    for case in cases:
+        if case.part == "validation" and patients[case.name] in trained_on:
+            detail = f"{trained_on[patients[case.name]].name} trains"
+            culprits.append(survey.culprit(case, case.images[0], detail))
+    if not culprits:
+        return
+
+    summary = "By their names, some validation scans are of patients who are in training too."
+    advice = "The validation score would be flattered. If they are different people, accept this in preflight.accept."
+    has_listed_folds = survey.dataset.folds or any(case.fold is not None for case in cases)
+    cures = []
+    if has_listed_folds:
+        advice += "\nOtherwise correct the data set's folds, or remove them and set data.group."
+    elif not survey.dataset.split_is_stored:
+        fix: dict[str, object] = {"group": group}
+        if has_own_split(survey.dataset) and data.fold is None:
+            fix["fold"] = 0
+        cures.append(Cure("these are scans of one patient, and the split should go by patient", {"data": fix}))
+    yield Finding("split-leak", "warning", summary, culprits, advice, cures)
