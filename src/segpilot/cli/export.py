@@ -2,20 +2,21 @@
 
 from argparse import Namespace
 
+from segpilot.api.export import export_model
 from segpilot.cli.terminal import Terminal
-from segpilot.config import load_config
-from segpilot.errors import ConfigError
-from segpilot.export.onnx import export_onnx
-from segpilot.inference.models import load_model
+from segpilot.text import listed
 
 
 def run(arguments: Namespace, terminal: Terminal) -> int:
-    if arguments.out.suffix.lower() != ".onnx":
-        raise ConfigError(f"--out: {arguments.out} must end in .onnx")
-    overrides = [*arguments.set, "device=cpu"]
-    config = load_config(arguments.config, overrides) if arguments.config else None
-    difference = export_onnx(load_model(arguments.run, config, overrides, arguments.trust_imports), arguments.out)
-    terminal.say(
-        f"Wrote {arguments.out} and {arguments.out}.json. Its logits are within {difference:.1e} of PyTorch's."
+    exported = export_model(
+        arguments.run,
+        arguments.out,
+        arguments.set,
+        format=arguments.format,
+        config=arguments.config,
+        trust_imports=arguments.trust_imports,
     )
+    terminal.say(f"Wrote {listed(exported.files)}.")
+    if exported.difference is not None:
+        terminal.say(f"Its logits are within {exported.difference:.1e} of PyTorch's.")
     return 0

@@ -3,90 +3,161 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 
 import monai.transforms
 import torch
 
 from segpilot import components
-from segpilot.config import Config
+from segpilot.config import Config, load_config
 from segpilot.config.loading import make_config
 from segpilot.config.resolver import mirrored_axes
-from segpilot.errors import ConfigError
+from segpilot.errors import ConfigError, SegpilotError
+from segpilot.inference.engines import ENGINES
+from segpilot.inference.postprocessing import pieces_to_keep
 from segpilot.modeling.checkpoints import Checkpoint, read_checkpoint
 from segpilot.modeling.devices import Runtime
-from segpilot.modeling.networks import build_network, place
-from segpilot.modeling.weights import load_exactly
+from segpilot.modeling.heads import Head, build_head
+from segpilot.preflight.fingerprint import Fingerprint
 from segpilot.text import listed
 from segpilot.volumes.labels import LabelMap
 
 log = logging.getLogger(__name__)
 
+# MONAI's other transforms can write files, or import what their arguments name.
+_HARMLESS_MODULES = ("monai.transforms.intensity", "monai.transforms.post")
+
 
 @dataclass(frozen=True)
 class Model:
+    """A network with all that it takes to predict with it.
+
+    Args:
+        config: The complete config that it was trained with.
+        network: In evaluation mode, on the runtime's device.
+        runtime: The device and the precision.
+        source_values: The value that masks hold for each class.
+        channel_names: The words that marked each channel's file in training.
+        fingerprint: What the training scans were like.
+        path: The checkpoint that it came from.
+    """
+
     config: Config
     network: torch.nn.Module
     runtime: Runtime
-    source_values: list[int]  # what its masks hold for each class
-    field_of_view: list[list[float]] | None = None  # the smallest and the largest in training, in mm
-    channel_names: Sequence[str] = ()  # the words that marked each channel's file in training
+    source_values: list[int]
+    channel_names: Sequence[str] = ()
+    fingerprint: Fingerprint | None = None
+    path: Path | None = None
+
+    @cached_property
+    def head(self) -> Head:
+        return build_head(self.config).to(self.runtime.device)
+
+    @property
+    def mirror_axes(self) -> list[int]:
+        """The axes that prediction flips each window along."""
+        return mirrored_axes(self.config) if self.config.inference.mirror else []
+
+    @property
+    def name(self) -> str:
+        """What messages call it."""
+        return str(self.path or self.config.model.name)
 
 
-def load_model(run: str, config: Config | None = None, overrides: Sequence[str] = (), trusted: bool = False) -> Model:
-    """`config` is for a checkpoint that isn't ours. `trusted` lets ours import the code that it names."""
+def load_model(
+    run: str | Path,
+    config: str | Path | Config | None = None,
+    overrides: Sequence[str] = (),
+    trust_imports: bool = False,
+) -> Model:
+    """Load a checkpoint, ready to predict.
+
+    Args:
+        run: A run's folder, which stands for its last.pt, or a checkpoint.
+        config: Describes a checkpoint that segpilot didn't write.
+        overrides: Changes to the config, as "key=value".
+        trust_imports: Lets a checkpoint import the network and the preprocessing transforms that it names.
+    """
+    if isinstance(overrides, str):
+        overrides = [overrides]
     checkpoint = read_checkpoint(run)
     if checkpoint.is_ours or config is None:
-        if config:
+        if config is not None:
             log.warning("%s carries its own config, which is used. --set changes it.", checkpoint.path)
         config = stored_config(checkpoint, overrides)
-        if not trusted:
-            _refuse_foreign_code(checkpoint, config)
-    elif config.preprocess.spacing is None:
-        raise ConfigError(f"preprocess.spacing: give the spacing that {checkpoint.path} was trained at.")
+        if not trust_imports:
+            _refuse_imports(checkpoint, config)
+    else:
+        config = _describing_config(checkpoint, config, overrides)
+    pieces_to_keep(config)  # a wrong class name should fail before the network's work, not after it
     if config.inference.mirror and not mirrored_axes(config):
-        log.warning("inference.mirror has no effect, since augment flips no axis.")
-    runtime, network = Runtime.choose(config), build_network(config)
-    load_exactly(network, checkpoint, config)
-    stored = checkpoint.content if checkpoint.is_ours else {}
-    values = stored.get("source_values") or LabelMap.of(config).source_values()
-    place(network.eval(), config, runtime.device)
-    return Model(config, network, runtime, values, stored.get("field_of_view"), stored.get("channel_names", ()))
+        log.warning("inference.mirror has no effect, since training flips no axis.")
+
+    loaded = ENGINES[config.inference.engine](checkpoint, config)
+    return Model(
+        config=config,
+        network=loaded.network,
+        runtime=loaded.runtime,
+        source_values=checkpoint.source_values or LabelMap.of(config).source_values(),
+        channel_names=checkpoint.channel_names,
+        fingerprint=_fingerprint_of(checkpoint),
+        path=checkpoint.path,
+    )
 
 
 def stored_config(checkpoint: Checkpoint, overrides: Sequence[str] = ()) -> Config:
-    """Without what was only true of the machine that trained it."""
+    """The config in one of our checkpoints, without what was only true of the machine that trained it."""
     if not checkpoint.is_ours:
         raise ConfigError(f"{checkpoint.path} was not written by segpilot. Describe it with --config.")
-    content = {key: value for key, value in checkpoint.content["config"].items() if key not in ("device", "cache_dir")}
-    if content.get("precision") == "fp16":
-        del content["precision"]
-    return make_config(content, str(checkpoint.path), overrides)
+    settings = dict(checkpoint.settings)
+    settings.pop("device", None)
+    settings.pop("cache_dir", None)
+    if settings.get("precision") == "fp16":  # that is for GPUs without bf16
+        del settings["precision"]
+    return make_config(settings, str(checkpoint.path), overrides)
 
 
-def _refuse_foreign_code(checkpoint: Checkpoint, config: Config) -> None:
-    named = [config.model.name] if components.is_import_path(config.model.name) else []
-    for entry in config.preprocess.extra:
-        # MONAI's other transforms can write files, or import what their arguments name.
-        harmless = ("monai.transforms.intensity", "monai.transforms.post")
-        if components.is_import_path(entry.name) or not components.find(
-            "preprocess.extra", entry.name, monai.transforms
-        ).__module__.startswith(harmless):
-            named.append(entry.name)
-    if named:
-        raise ConfigError(f"{checkpoint.path} would run {listed(named)}. If you trust it, add --trust-imports.")
+def _describing_config(checkpoint: Checkpoint, given: str | Path | Config, overrides: Sequence[str]) -> Config:
+    if isinstance(given, Config):
+        config = make_config(given.plain(), "config", overrides)
+    else:
+        config = load_config(given, overrides)
+    if config.preprocess.spacing is None:
+        raise ConfigError(f"preprocess.spacing: give the spacing that {checkpoint.path} was trained at.")
+    return config
 
 
-def check_ensemble(models: Sequence[Model], runs: Sequence[str]) -> None:
-    for model, run in zip(models, runs, strict=True):
-        for what, ours, theirs in (
-            ("classes", models[0].config.names, model.config.names),
-            ("channels", *([name.upper() for name in m.config.data.modality] for m in (models[0], model))),
-            ("label values", _meanings(models[0], models[0]), _meanings(model, models[0])),
-        ):
-            if ours != theirs:
-                raise ConfigError(f"Can't average: the {what} of {runs[0]} are {ours}, and those of {run} {theirs}.")
+def _refuse_imports(checkpoint: Checkpoint, config: Config) -> None:
+    """Only what prediction imports counts. A loss, a callback or an augmentation of one's own is never loaded."""
+    imported = []
+    if components.is_import_path(config.model.name):
+        imported.append(config.model.name)
+    for transform in config.preprocess.extra:
+        if not _is_harmless_transform(transform.name):
+            imported.append(transform.name)
+    if imported:
+        raise ConfigError(
+            f"{checkpoint.path} would run {listed(imported)}. If you trust it, add --trust-imports, or in Python "
+            "trust_imports=True."
+        )
 
 
-def _meanings(model: Model, first: Model) -> dict[int, int | None]:
-    label_map = LabelMap.of(model.config)
-    return {value: label_map.class_of(value) for value in first.source_values}
+def _is_harmless_transform(name: str) -> bool:
+    if components.is_import_path(name):
+        return False
+    transform = components.find("preprocess.extra", name, monai.transforms)
+    return transform.__module__.startswith(_HARMLESS_MODULES)
+
+
+def _fingerprint_of(checkpoint: Checkpoint) -> Fingerprint | None:
+    try:
+        if checkpoint.fingerprint:
+            return Fingerprint.from_json(checkpoint.fingerprint)
+        if checkpoint.field_of_view:  # all that release 0.1 kept of its scans
+            return Fingerprint.of_field_of_view(*checkpoint.field_of_view)
+    except (ValueError, TypeError, KeyError) as error:
+        message = f"{checkpoint.path}: its record of the training scans is damaged. Restore it from a copy."
+        raise SegpilotError(message) from error
+    return None

@@ -1,5 +1,6 @@
 """The one chain from a case's files to what the network sees, for training, validation and prediction."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,117 +12,180 @@ from segpilot.config import Config
 from segpilot.config.resolver import resolve
 from segpilot.config.schema import Preprocess
 from segpilot.datasets.cases import Case
-from segpilot.datasets.reading import open_label, read_image
+from segpilot.datasets.reading import open_image, open_label, read_channels
 from segpilot.errors import ConfigError
+from segpilot.formats.volume import Volume
 from segpilot.transforms.check_labels import CheckLabelsd
 from segpilot.transforms.configured import build_transforms, run
-from segpilot.transforms.interpolation import interpolate
-from segpilot.volumes.grid import Resampling, foreground_box, peaks
+from segpilot.transforms.interpolation import Neighbours
+from segpilot.volumes.grid import Grid, Resampling, foreground_box, peaks
 from segpilot.volumes.labels import IGNORED, LabelMap
 
 Data = dict[str, Any]
+"""What MONAI's dictionary transforms pass along."""
+
+_SLICES_AT_ONCE = 8  # so few stay in the processor's cache
+
+
+@dataclass(frozen=True)
+class Preprocessed:
+    """A case as the network sees it, and how its grid came about."""
+
+    image: torch.Tensor  # float32, (channel, x, y, z)
+    label: torch.Tensor | None  # int16 classes, (1, x, y, z)
+    resampling: Resampling
+
+
+def preprocess_case(case: Case, config: Config, volumes: list[Volume] | None = None) -> Preprocessed:
+    """Take a case through the preprocessing chain.
+
+    Args:
+        case: Its label, if it has one, is preprocessed too.
+        config: Gives `preprocess` and `labels`.
+        volumes: The case's image, if it is open already or isn't in files.
+    """
+    with_label = bool(case.label_files)
+    data = run(preprocessing_chain(config, with_label), {"case": case, "volumes": volumes}, case.name)
+    resampling = data["resampling"]
+    image = _plain_tensor(data, "image", len(config.data.modality), resampling.target).float()
+    label = None
+    if with_label:
+        label = _plain_tensor(data, "label", 1, resampling.target).to(torch.int16)
+    return Preprocessed(image, label, resampling)
+
+
+def preprocessing_chain(config: Config, with_label: bool) -> Compose:
+    """The transforms from {"case": case} to a dictionary with its "image", and its "label" if asked for."""
+    extra = build_transforms("preprocess.extra", config.preprocess.extra, with_label)
+    if any(isinstance(transform, Randomizable) for transform in extra):
+        raise ConfigError("preprocess.extra: its result is cached, so random transforms belong in augment.")
+    check_labels = CheckLabelsd("label", **resolve(config).check_labels, ignore=IGNORED)
+
+    transforms: list[Any] = [ReadCase(config)]
+    if with_label:
+        transforms += [MapLabelsd(LabelMap.of(config)), check_labels]
+    transforms += [Resampled(config.preprocess), Normalized(config.preprocess), *extra]
+    if with_label and extra:
+        transforms.append(check_labels)
+    return Compose(transforms)
 
 
 class ReadCase(Transform):
-    """Read "case" through the preflight's reader. "scan" keeps the header, for the way back."""
+    """Read the "case" with the preflight's reader, into "image" and "label". "scan" keeps the image's header."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
 
     def __call__(self, data: Data) -> Data:
+        data = dict(data)
         case = data["case"]
-        channels, scan = read_image(case, self.config)
-        loaded = {**data, "image": channels, "scan": scan}
+        volumes = data.get("volumes") or open_image(case)
+        scan = volumes[0]
+        data["scan"] = scan
+        data["image"] = read_channels(volumes, self.config)
         if case.label_files:
-            loaded["label"] = open_label(case, self.config.labels, scan.grid).read(scan.grid)
-            loaded["label_meta_dict"] = {"filename_or_obj": case.label_files[0]}
-        return loaded
+            data["label"] = open_label(case, self.config.labels, scan.grid).read(scan.grid)
+            data["label_meta_dict"] = {"filename_or_obj": case.label_files[0]}
+        return data
 
 
 class MapLabelsd(Transform):
+    """Turn the values in the label's file into classes."""
+
     def __init__(self, label_map: LabelMap) -> None:
         self.label_map = label_map
 
     def __call__(self, data: Data) -> Data:
-        return {**data, "label": self.label_map.apply(data["label"], data["case"].label_files[0])}
+        data = dict(data)
+        data["label"] = self.label_map.apply(data["label"], data["case"].label_files[0])
+        return data
 
 
 class Resampled(Transform):
-    """Orientationd, Spacingd and CropForegroundd in one step, which never computes what is cropped away."""
+    """MONAI's Orientationd, Spacingd and CropForegroundd in one step, which never computes what is cropped away."""
 
     def __init__(self, settings: Preprocess) -> None:
         self.settings = settings
 
     def __call__(self, data: Data) -> Data:
-        box = foreground_box([(peaks(channel), channel.min()) for channel in data["image"]], self.settings)
+        data = dict(data)
+        channels = data["image"]
+        box = foreground_box([(peaks(channel), channel.min()) for channel in channels], self.settings)
         resampling = Resampling.plan(data["scan"].grid, self.settings).cropped(box)
         affine = torch.as_tensor(resampling.target.affine)
-        image = torch.stack([_resample_image(channel, resampling) for channel in data["image"]])
-        resampled = {**data, "resampling": resampling, "image": MetaTensor(image, affine)}
+
+        data["resampling"] = resampling
+        image = torch.stack([_resample_linearly(channel, resampling) for channel in channels])
+        data["image"] = MetaTensor(image, affine)
         if "label" in data:
-            label = data["label"].T  # files run fastest along their first axis
-            for dim, index in enumerate(reversed(resampling.nearest())):
-                label = label.take(index, axis=dim)
-            label = torch.from_numpy(label).permute(*(2 - axis.source for axis in resampling.axes))
-            resampled["label"] = MetaTensor(label.contiguous()[None], affine)
-        return resampled
-
-
-def _resample_image(channel: np.ndarray, resampling: Resampling) -> torch.Tensor:
-    slices = channel.T
-    by_dim = sorted(resampling.axes, key=lambda axis: -axis.source)
-    planes = []
-    for start in range(0, len(slices), 8):  # a few slices at a time stay in the processor's cache
-        slab = torch.from_numpy(np.array(slices[start : start + 8], np.float32, order="C"))
-        planes.append(interpolate(interpolate(slab, 1, by_dim[1].positions()), 2, by_dim[2].positions()))
-    volume = interpolate(torch.cat(planes), 0, by_dim[0].positions())
-    return volume.permute(*(2 - axis.source for axis in resampling.axes))
+            label = _resample_to_nearest(data["label"], resampling)
+            data["label"] = MetaTensor(label.unsqueeze(0), affine)
+        return data
 
 
 class Normalized(Transform):
-    """Each channel's window to 0..1, or without a window, its z-score."""
+    """Scale each channel's window to 0..1 and clip it. A channel without a window is z-scored."""
 
     def __init__(self, settings: Preprocess) -> None:
         self.settings = settings
 
     def __call__(self, data: Data) -> Data:
         for index, channel in enumerate(data["image"].as_tensor()):
-            if window := self.settings.window_of(index):
-                channel.sub_(window[0]).div_(window[1] - window[0]).clamp_(0, 1)
+            window = self.settings.window_of(index)
+            if window is not None:
+                lowest, highest = window
+                channel.sub_(lowest).div_(highest - lowest).clamp_(0, 1)
             else:
                 deviation, mean = torch.std_mean(channel, correction=0)
-                channel.sub_(mean).div_(deviation if deviation > 0 else 1)
+                channel.sub_(mean)
+                if deviation > 0:
+                    channel.div_(deviation)
         return data
 
 
-def preprocessing_chain(config: Config, with_label: bool) -> Compose:
-    check = CheckLabelsd("label", **resolve(config).check_labels, ignore=IGNORED)
-    extra = build_transforms("preprocess.extra", config.preprocess.extra, with_label)
-    if any(isinstance(transform, Randomizable) for transform in extra):
-        raise ConfigError("preprocess.extra: its result is cached, so random transforms belong in augment.")
-    return Compose(
-        [
-            ReadCase(config),
-            *([MapLabelsd(LabelMap.of(config)), check] if with_label else []),
-            Resampled(config.preprocess),
-            Normalized(config.preprocess),
-            *extra,
-            *([check] if with_label and extra else []),
-        ]
-    )
+# Files run fastest along their first axis, so the two functions below work on the transposed array, (z, y, x).
+
+
+def _resample_linearly(channel: np.ndarray, resampling: Resampling) -> torch.Tensor:
+    in_file_order = sorted(resampling.axes, key=lambda axis: axis.source)
+    along_x, along_y, along_z = (Neighbours.of(axis.positions(), channel.shape[axis.source]) for axis in in_file_order)
+    slices = channel.T
+    slabs = []
+    for start in range(0, len(slices), _SLICES_AT_ONCE):
+        slab = torch.from_numpy(np.array(slices[start : start + _SLICES_AT_ONCE], np.float32, order="C"))
+        slab = along_y.interpolate(slab, dim=1)
+        slabs.append(along_x.interpolate(slab, dim=2))
+    volume = along_z.interpolate(torch.cat(slabs), dim=0)
+    return _in_network_order(volume, resampling)
+
+
+def _resample_to_nearest(label: np.ndarray, resampling: Resampling) -> torch.Tensor:
+    along_x, along_y, along_z = resampling.nearest()
+    volume = label.T.take(along_z, axis=0).take(along_y, axis=1).take(along_x, axis=2)
+    return _in_network_order(torch.from_numpy(volume), resampling).contiguous()
+
+
+def _in_network_order(transposed: torch.Tensor, resampling: Resampling) -> torch.Tensor:
+    in_file_order = transposed.permute(2, 1, 0)
+    return in_file_order.permute([axis.source for axis in resampling.axes])
+
+
+def _plain_tensor(data: Data, key: str, channels: int, grid: Grid) -> torch.Tensor:
+    """The image or label without MONAI's metadata, if the user's own transforms have left it on the grid."""
+    volume = data[key]
+    affine = getattr(volume, "affine", grid.affine)
+    if tuple(volume.shape) != (channels, *grid.shape) or not np.allclose(affine, grid.affine):
+        raise ConfigError(
+            f"preprocess.extra: it changed the grid or the channels of the {key}, so masks could not "
+            "be put back on the scan. Use preprocess.spacing and preprocess.orientation for that."
+        )
+    return torch.as_tensor(np.asarray(volume)).contiguous()
 
 
 def preprocess(case: Case, config: Config) -> Data:
-    """ "image", "scan" and "resampling", and "label" if the case has one. The arrays are plain tensors."""
-    data = run(preprocessing_chain(config, bool(case.label_files)), {"case": case}, case.name)
-    target = data["resampling"].target
-    for key, channels, dtype in (("image", len(config.data.modality), torch.float32), ("label", 1, torch.int16)):
-        if key in data:
-            moved = not np.allclose(getattr(data[key], "affine", target.affine), target.affine)
-            if moved or tuple(data[key].shape) != (channels, *target.shape):
-                raise ConfigError(
-                    f"preprocess.extra: it changed the grid or the channels of the {key}, so masks could not "
-                    "be put back on the scan. Use preprocess.spacing and preprocess.orientation for that."
-                )
-            data[key] = torch.as_tensor(np.asarray(data[key])).to(dtype).contiguous()
+    """Superseded by preprocess_case."""
+    done = preprocess_case(case, config)
+    data: Data = {"image": done.image, "resampling": done.resampling}
+    if done.label is not None:
+        data["label"] = done.label
     return data

@@ -1,3 +1,4 @@
+import csv
 import json
 import shutil
 from pathlib import Path
@@ -6,16 +7,11 @@ import nibabel as nib
 import numpy as np
 import pytest
 import SimpleITK as sitk
-import torch
-from monai.data import MetaTensor
-from monai.transforms import SpatialResample
 
-import own_parts
+import segpilot
 from builders import (
     AFFINE,
-    AXIS_ORDERS,
     REPOSITORY,
-    TINY_UNETR,
     make_case,
     read_json,
     rewrite,
@@ -25,51 +21,14 @@ from builders import (
     write_config,
     write_dataset,
 )
-from segpilot.config import load_config
-from segpilot.config.schema import Preprocess
-from segpilot.inference.models import load_model
-from segpilot.inference.postprocessing import keep_largest_components
-from segpilot.inference.scan_grid import to_scan_grid
-from segpilot.inference.sliding_window import stitched_scores
-from segpilot.modeling.checkpoints import read_checkpoint
-from segpilot.modeling.devices import Runtime
-from segpilot.training.state import State
-from segpilot.volumes.grid import Grid, Resampling
+from inference_builders import OBLIQUE, ORACLE, masks_in, predict_with_oracle, save_run
 
-ORACLE = {"model": {"name": "own_parts.Oracle"}}
-OBLIQUE = nib.affines.from_matvec(nib.eulerangles.euler2mat(0.3, 0.2, 0.4)) @ AFFINE @ np.diag([1, 0.5, 1.5, 1])
+IMAGE, LABEL = make_case(5)
 
 
-def predict_with_oracle(cli, *inputs, **changes):
-    torch.save(own_parts.Oracle(3).state_dict(), "oracle.pt")
-    return cli(
-        "predict", "--run", "oracle.pt", "--config", write_config(**ORACLE, **changes), "--out", "masks", *inputs
-    )
-
-
-@pytest.mark.parametrize("affine", [AFFINE, OBLIQUE], ids=["straight", "oblique"])
-@pytest.mark.parametrize(("patch", "orientation"), [(24, "RAS"), (96, "slices-last")], ids=["windows", "padded"])
-def test_masks_line_up_in_all_48_axis_orders(affine, patch, orientation, cli):
-    image, label = make_case(0)
-    Path("scans").mkdir()
-    for number, order in enumerate(AXIS_ORDERS):
-        nib.save(nib.Nifti1Image(image, affine).as_reoriented(order), f"scans/s{number}.nii.gz")
-    settings = {"spacing": [0.75, 0.75, 1.0], "orientation": orientation}
-    predict_with_oracle(cli, "scans", patch_size=patch, preprocess=settings, inference={"overlap": 0.1})
-    for number, order in enumerate(AXIS_ORDERS):
-        mask, scan = nib.load(f"masks/s{number}.nii.gz"), nib.load(f"scans/s{number}.nii.gz")
-        assert np.array_equal(mask.affine, scan.affine)
-        assert np.array_equal(mask.dataobj, nib.orientations.apply_orientation(label, order))
-
-
-def test_the_way_back_equals_monais_resampling_of_scores():
-    grid = Grid((20, 18, 16), OBLIQUE[:, [2, 0, 1, 3]] @ np.diag([1, -1, 1, 1]))
-    resampling = Resampling.plan(grid, Preprocess(spacing=(2.1, 1.7, 2.3)))
-    scores = torch.randn(4, *resampling.target.shape, generator=torch.Generator().manual_seed(0))
-    theirs = SpatialResample()(MetaTensor(scores, resampling.target.affine), torch.tensor(grid.affine), grid.shape)
-    maps = np.empty((*grid.shape, 4), np.float32)
-    assert np.array_equal(to_scan_grid([(scores, resampling)], maps), theirs.argmax(0))
-    np.testing.assert_allclose(maps, theirs.softmax(0).permute(1, 2, 3, 0), atol=1e-5)
+def table_in(folder):
+    with open(f"{folder}/predictions.csv", encoding="utf-8-sig", newline="") as file:
+        return {row["case"]: row for row in csv.DictReader(file)}
 
 
 @pytest.mark.parametrize("kind", [nib.Nifti1Image, nib.Nifti2Image])
@@ -107,20 +66,11 @@ def test_masks_hold_the_users_own_values(on_disk, label_map, expected, cli):
     assert read_json("run/metrics.json")["mean_dice"] == 1
 
 
-def test_a_loaded_network_rounds_as_it_did_in_training(config, cli):
-    cli("train", "--config", write_config(model=TINY_UNETR | {"feature_size": 8}, patch_size=32, precision="bf16"))
-    model = load_model("run")
-    in_training = State(model.config, model.runtime, read_checkpoint("run")).model.eval()
-    image = torch.rand(2, 1, 32, 32, 32, generator=torch.Generator().manual_seed(0))
-    with model.runtime.autocast():
-        assert model.network(image).equal(in_training(image))
-
-
 def test_predict_then_evaluate_gives_the_runs_metrics_again(trained, cli):
     cli("predict", "--run", trained, "--out", "masks", "data/imagesTr/case3.nii.gz")
     cli("evaluate", "--run", trained / "last.pt", "--pred", "masks", "--truth", "data/labelsTr", status=1)
     cli("evaluate", "--run", trained, "--pred", "masks", "--truth", "data/labelsTr", "--json", "scores.json")
-    assert read_json("scores.json") | {"step": 60} == read_json(trained / "metrics.json")
+    assert read_json("scores.json")["cases"] == read_json(trained / "metrics.json")["cases"]
     assert Path("masks/colours_slicer.ctbl").read_text().splitlines()[2] == "1 liver 255 38 38 255"
     assert Path("masks/colours_itksnap.txt").read_text().splitlines()[2] == '1 255 38 38 1 1 1 "liver"'
 
@@ -142,44 +92,6 @@ def test_one_bad_input_stops_no_other(trained, cli):
     ]
     assert np.array_equal(voxels("masks/other.nii.gz"), voxels("masks/a_same.nii.gz"))
     np.testing.assert_allclose(nib.load("masks/other.nii.gz").affine, AFFINE)
-
-
-def test_nothing_is_overwritten_unless_asked_and_inputs_never(trained, cli):
-    command, scan = ("predict", "--run", trained, "--out"), "data/imagesTr/case0.nii.gz"
-    cli(*command, "masks", scan)
-    assert "--overwrite" in cli(*command, "masks", scan, status=1)
-    cli(*command, "masks", scan, "--overwrite")
-    assert "is an input" in cli(*command, "data/imagesTr", scan, "--overwrite", status=1)
-    assert np.array_equal(voxels(scan), make_case(0)[0])
-
-
-@pytest.mark.parametrize(
-    ("suffixes", "data"),
-    [
-        (["0000", "0001"], {}),
-        (["pet", "ct"], {"modality": ["PET", "CT"]}),
-        (["z", "a"], {"images": ["x/{case}_z.nii.gz", "x/{case}_a.nii.gz"], "labels": "{case}.nii.gz"}),
-    ],
-)
-def test_channels_are_grouped_in_the_training_order(suffixes, data, cli):
-    for number in 1, 2:
-        save(f"scans/p{number}_{suffixes[0]}.nii.gz", make_case(number)[0])
-        save(f"scans/p{number}_{suffixes[1]}.nii.gz", make_case(number)[0][::-1])
-    predict_with_oracle(cli, "scans", data={"modality": ["CT", "CT"]} | data, preprocess={"spacing": [1.5, 1.5, 2]})
-    assert all(np.array_equal(voxels(f"masks/p{n}.nii.gz"), make_case(n)[1]) for n in (1, 2))
-
-
-def test_files_that_hold_all_channels_are_a_case_each(cli):
-    for number in 1, 2:
-        save(f"scans/p{number}.nii.gz", np.stack([make_case(number)[0]] * 2, axis=3))
-    predict_with_oracle(cli, "scans", data={"modality": ["CT", "CT"]}, preprocess={"spacing": [1.5, 1.5, 2]})
-    assert all(np.array_equal(voxels(f"masks/p{n}.nii.gz"), make_case(n)[1]) for n in (1, 2))
-
-
-def test_a_datalists_test_section(trained, cli):
-    Path("data/more.json").write_text(json.dumps(read_json("data/dataset.json") | {"test": ["imagesTr/case1.nii.gz"]}))
-    cli("predict", "--run", trained, "--out", "masks", "data/more.json")
-    assert [path.name for path in Path("masks").glob("*.gz")] == ["case1.nii.gz"]
 
 
 def test_folds_pool_and_average(config, cli):
@@ -212,31 +124,14 @@ def test_mirroring_uses_only_the_axes_that_training_flipped(trained, cli):
     assert not np.allclose(plain, mirrored, atol=1e-3)
 
 
-def test_largest_component_of_chosen_classes_only():
-    classes = np.int16([1, 1, 0, 1, 2, 0, 2, 2]).reshape(-1, 1, 1)
-    keep_largest_components(classes, [1])
-    assert classes.ravel().tolist() == [1, 1, 0, 0, 2, 0, 2, 2]
-
-
-def test_stitching_moves_to_the_cpu_when_the_gpu_is_full(monkeypatch, caplog):
-    def on_a_full_gpu(image, **settings):
-        if image.device.type != "cpu":
-            raise torch.OutOfMemoryError
-        return image
-
-    monkeypatch.setattr("segpilot.inference.sliding_window.sliding_window_inference", on_a_full_gpu)
-    runtime = Runtime(torch.device("meta"), "fp32")
-    assert stitched_scores(None, torch.ones(1, 2, 2, 2), load_config(write_config()), runtime).is_cpu
-    assert "stitched on the CPU" in caplog.text
-
-
 def test_the_files_of_release_0_1_still_open(cli):
     shutil.copytree(REPOSITORY / "tests/fixtures/0.1", "run")
     write_dataset("data")
     cli("predict", "--run", "run", "--out", "masks", "data/imagesTr/case3.nii.gz")
     assert np.array_equal(voxels("masks/case3.nii.gz"), voxels("run/validation/case3.nii.gz"))
     cli("evaluate", "--run", "run", "--json", "scores.json")
-    assert read_json("scores.json")["classes"] == read_json("run/metrics.json")["classes"]
+    for now, stored in zip(read_json("scores.json")["classes"], read_json("run/metrics.json")["classes"], strict=True):
+        assert now.items() >= stored.items()
     cli("train", "--config", "run/config.yaml", "--resume", "--set=train.steps=41")
     assert read_json("run/metrics.json")["step"] == 41
 
@@ -265,8 +160,112 @@ def test_the_channel_order_of_a_datalist_travels_in_the_checkpoint(cli):
     assert "end in z and a" in cli("predict", "--run", "run", "--out", "masks", "--trust-imports", *others, status=1)
 
 
-def test_numbered_cases_are_not_taken_for_channels(cli):
-    for number in range(3):
-        save(f"scans/case_{number:04}.nii.gz", make_case(number)[0])
-    predict_with_oracle(cli, "scans", preprocess={"spacing": 2})
-    assert sorted(path.name for path in Path("masks").glob("*.gz")) == [f"case_000{n}.nii.gz" for n in range(3)]
+def test_from_python_it_prints_nothing_and_works_a_second_time(trained, capsys):
+    first = segpilot.predict(trained, "data/imagesTr/case0.nii.gz", "masks")
+    second = segpilot.predict([str(trained)], [Path("data/imagesTr")], Path("masks"), overwrite=True)
+    assert first.masks == {"case0": Path("masks/case0.nii.gz")} and len(second.masks) == 4
+    assert first.summaries["case0"] == second.summaries["case0"]
+    assert capsys.readouterr().out == ""
+    with pytest.raises(segpilot.SegpilotError, match=r"No mask for absent.\n.*no such file"):
+        segpilot.predict(trained, "absent.nii", "masks")
+
+
+def test_the_table_has_volumes_a_confidence_and_flags_and_keeps_earlier_rows(trained, cli):
+    cli("predict", "--run", trained, "--out", "masks", "data/imagesTr/case3.nii.gz")
+    no_spleen = np.where(LABEL == 2, IMAGE - 300, IMAGE)
+    cli("predict", "--run", trained, "--out", "masks", save("no_spleen.nii", no_spleen))
+    usual, odd = table_in("masks").values()
+    assert float(usual["liver mL"]) == pytest.approx((voxels("masks/case3.nii.gz") == 1).sum() * 4.5e-3)
+    assert usual["flags"] == "" and "spleen" in odd["flags"]
+    assert float(usual["confidence"]) > 0.8 > float(odd["confidence"])
+
+
+def test_earlier_masks_and_tables_among_the_scans_are_no_inputs(cli):
+    save("masks/p1.nii", IMAGE)
+    predict_with_oracle(cli, "masks", "--probabilities")
+    predict_with_oracle(cli, "masks", "masks/predictions.csv", "--probabilities", "--overwrite")
+    assert masks_in() == ["p1"] == list(table_in("masks"))
+
+
+def test_nothing_is_overwritten_unless_asked_and_inputs_never(trained, cli):
+    command = ("predict", "--run", trained, "--out")
+    scan = "data/imagesTr/case3.nii.gz"
+    cli(*command, "masks", scan)
+    rewrite("masks/case3.nii.gz", np.zeros_like)
+    assert "--overwrite" in cli(*command, "masks", scan, status=1)
+    assert not voxels("masks/case3.nii.gz").any()
+    cli(*command, "masks", scan, "--overwrite")
+    assert voxels("masks/case3.nii.gz").any()
+    assert "is an input" in cli(*command, "data/imagesTr", scan, "--overwrite", status=1)
+    assert "a file of the run" in cli(*command, "run/validation", scan, "--overwrite", status=2)
+    assert np.array_equal(voxels(scan), make_case(3)[0])
+
+
+@pytest.mark.parametrize("root", ["data", "moved"])
+def test_true_labels_are_never_replaced_even_if_the_data_set_has_moved(root, trained, cli):
+    Path("data").rename(root)
+    command = ("predict", "--run", trained, "--out", f"{root}/labelsTr", "--overwrite")
+    before = {file: file.read_bytes() for file in Path(root, "labelsTr").iterdir()}
+    cli(*command, f"{root}/imagesTr", status=1)
+    cli(*command, save("new.nii", IMAGE))  # a new file beside them is fine, and doesn't make them predictions
+    cli(*command, f"{root}/imagesTr", status=1)
+    assert {file: file.read_bytes() for file in before} == before
+
+
+def test_the_masks_of_release_0_1_can_be_replaced(cli):
+    save("masks/p1.nii.gz", np.zeros_like(LABEL))
+    Path("masks/colours_slicer.ctbl").touch()
+    predict_with_oracle(cli, save("p1.nii", IMAGE), "--overwrite")
+    assert np.array_equal(voxels("masks/p1.nii.gz"), LABEL)
+
+
+def test_a_datalist_is_not_replaced_by_the_table(cli):
+    save("masks/p1.nii", IMAGE)
+    Path("masks/predictions.csv").write_text("image,label,split\np1.nii,,test\n")
+    assert "is an input" in predict_with_oracle(cli, "masks/predictions.csv", status=2)
+
+
+@pytest.mark.parametrize("fault", ["padding", "no orientation"])
+def test_a_scan_unlike_the_training_data_gets_a_warning_and_a_validation_scan_none(fault, trained, cli):
+    assert "warning" not in cli("predict", "--run", trained, "--out", "masks", "data/imagesTr")
+    if fault == "padding":
+        save("odd.nii", np.where(IMAGE < -900, np.int16(32767), IMAGE))
+    else:
+        scan = nib.Nifti1Image(IMAGE, None)
+        scan.header.set_zooms((1.5, 1.5, 2))
+        nib.save(scan, "odd.nii")
+    text = cli("predict", "--run", trained, "--out", "masks", "odd.nii")
+    assert "warning" in text and "odd.nii" in text
+
+
+def test_nrrd_is_written_and_dicom_needs_a_dicom_scan(cli):
+    save("p1.nii", IMAGE)
+    for format in "dicom-seg", "rtstruct":
+        assert "DICOM" in predict_with_oracle(cli, "p1.nii", "--format", format, status=2)
+    assert not Path("masks").exists()
+    predict_with_oracle(cli, "p1.nii", "--format", "nrrd")
+    assert np.array_equal(sitk.GetArrayFromImage(sitk.ReadImage("masks/p1.seg.nrrd")).T, LABEL)
+    predict_with_oracle(cli, "p1.nii", "--format", "nrrd", "--overwrite")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["--out", "p1.nii", "p1.nii"], 2, "where a folder is needed"),
+        (["--out", "taken", "p1.nii"], 1, "is a folder"),
+        (["--out", "taken", "--probabilities", "p1.nii"], 2, "where a folder is needed"),
+        (["--out", "masks", "empty"], 2, "Found no scan"),
+        (["--out", "masks", "config.yaml"], 1, "segpilot reads"),
+        (["--out", "masks", "absent.json"], 1, "no such datalist"),
+        (["--out", "masks", "p1.nii", "--run", "empty"], 2, "no such checkpoint"),
+        (["--out", "masks", "p1.nii", "--set=inference.largest_component=liver"], 2, "no class liver"),
+        (["--out", "masks", "p1.nii", "--set=num_classes=4"], 2, "doesn't fit"),
+        (["--out", "masks", "p1.nii", "--set=preprocess.spacing=0.001"], 1, "volume-too-large"),
+    ],
+)
+def test_slips_get_one_clear_message(arguments, status, message, cli):
+    save("p1.nii", IMAGE)
+    Path("empty").mkdir()
+    Path("taken/p1.nii.gz").mkdir(parents=True)
+    Path("taken/probabilities").touch()
+    assert message in cli("predict", "--run", save_run(), *arguments, status=status)

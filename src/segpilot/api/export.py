@@ -1,0 +1,48 @@
+"""segpilot.export_model: a trained model in the format of another program."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from segpilot.errors import ConfigError
+from segpilot.export.bundle import export_bundle
+from segpilot.export.exported import Exported
+from segpilot.export.onnx import export_onnx
+from segpilot.guard import Guard
+from segpilot.inference.models import Model, load_model
+from segpilot.inference.outputs import guard_for
+from segpilot.text import did_you_mean, listed
+
+EXPORTERS: dict[str, Callable[[Model, Path, Guard], Exported]] = {"onnx": export_onnx, "bundle": export_bundle}
+
+
+def export_model(
+    run: str | Path,
+    out: str | Path,
+    overrides: Sequence[str] = (),
+    *,
+    format: str = "onnx",
+    config: str | Path | None = None,
+    trust_imports: bool = False,
+) -> Exported:
+    """Write a trained model as ONNX, or as a MONAI bundle.
+
+    Args:
+        run: A run's folder or a checkpoint.
+        out: An .onnx file, or the bundle's folder.
+        overrides: Changes to the stored config, such as ["inference.mirror=true"].
+        format: "onnx" or "bundle".
+        config: Describes a checkpoint that segpilot didn't write.
+        trust_imports: Lets a checkpoint import the network and the preprocessing transforms that it names.
+
+    Example:
+        segpilot.export_model("runs/mine", "bundles/mine", format="bundle")
+    """
+    if format not in EXPORTERS:
+        raise ConfigError(
+            f"format: expected one of {listed(EXPORTERS)}, not {format}.{did_you_mean(format, EXPORTERS)}"
+        )
+    if isinstance(overrides, str):
+        overrides = [overrides]
+    model = load_model(run, config, [*overrides, "device=cpu", "inference.engine=torch"], trust_imports)
+    with model.runtime.explaining_failures():
+        return EXPORTERS[format](model, Path(out), guard_for([model], config))

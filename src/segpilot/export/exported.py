@@ -1,0 +1,11 @@
+"""What every exporter returns."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path  # the file or the folder that was asked for
+    files: list[Path]  # all that was written
+    difference: float | None = None  # the largest, between the converted network's logits and PyTorch's

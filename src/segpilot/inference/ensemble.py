@@ -1,0 +1,135 @@
+"""One model or several at work on a scan, in step with one another."""
+
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from segpilot.errors import ConfigError, SegpilotError
+from segpilot.inference.channels import same_channel_order
+from segpilot.inference.confidence import ConfidenceTally
+from segpilot.inference.models import Model
+from segpilot.inference.scan_grid import Block, NetworkOutput, blocks_on_scan_grid, network_axis
+from segpilot.inference.sliding_window import logit_slabs, longest_axis
+from segpilot.inference.stitching import SLAB_SCORES, Slab
+from segpilot.transforms.preprocessing import Preprocessed
+from segpilot.volumes.labels import LabelMap
+
+MAX_ENSEMBLE_BYTES = 4 * 10**9  # of unfinished slabs. Beyond it, the models that wait keep theirs on disk.
+
+
+def check_ensemble(models: Sequence[Model]) -> None:
+    """Raise a ConfigError unless the models' probabilities mean the same, so that they can be averaged."""
+    if not models:
+        raise ConfigError("run: give at least one run or checkpoint.")
+    first = models[0]
+    for model in models[1:]:
+        _require_equal("classes", first, first.config.names, model, model.config.names)
+        _require_equal("outputs", first, _outputs(first), model, _outputs(model))
+        _require_equal("channels", first, _modalities(first), model, _modalities(model))
+        if not same_channel_order(first.channel_names, model.channel_names):
+            _require_equal("channels", first, list(first.channel_names), model, list(model.channel_names))
+        values = first.source_values
+        _require_equal("label values", first, _classes_of(values, first), model, _classes_of(values, model))
+
+
+def logit_blocks(
+    models: Sequence[Model],
+    inputs: Sequence[Preprocessed],
+    tally: ConfidenceTally | None = None,
+) -> Iterator[Block]:
+    """Run each model on its input, and yield their logits on the scan's grid, a block at a time.
+
+    Args:
+        models: The ensemble, or just one model.
+        inputs: The scan, as each model's preprocessing has made it.
+        tally: Is given what the confidence is estimated from.
+    """
+    first = models[0]
+    file_axis = _file_axis_to_stream(first, inputs[0])
+    open_bytes = sum(_open_bytes(model, scan, file_axis) for model, scan in zip(models, inputs, strict=True))
+    must_park = len(models) > 1 and open_bytes > MAX_ENSEMBLE_BYTES
+    with ExitStack() as stack:
+        outputs = []
+        for model, scan in zip(models, inputs, strict=True):
+            parking = stack.enter_context(_parking_folder(model)) if must_park else None
+            slabs = _finite_slabs(model, scan, file_axis, parking)
+            if tally is not None and len(models) == 1:
+                slabs = _tallied(slabs, model, tally)
+            outputs.append(NetworkOutput(slabs, scan.resampling))
+        background = first.head.background_logits().to(first.runtime.device)
+        for block in blocks_on_scan_grid(outputs, file_axis, background):
+            if tally is not None and len(models) > 1:
+                tally.add_members([first.head.decode(logits) for logits in block.logits])
+            yield block
+
+
+def _file_axis_to_stream(model: Model, scan: Preprocessed) -> int:
+    """The axis of the scan's file that the slabs follow one another along."""
+    if model.head.channels * scan.image[0].numel() <= SLAB_SCORES:
+        return 2  # all is one slab, and the mask is stored with this axis slowest
+    axis = longest_axis(scan.image.shape[1:], model.config.patch_size)
+    return scan.resampling.axes[axis].source
+
+
+def _open_bytes(model: Model, scan: Preprocessed, file_axis: int) -> int:
+    """The memory of one layer of windows."""
+    axis = network_axis(scan.resampling, file_axis)
+    shape = list(scan.image.shape[1:])
+    shape[axis] = min(shape[axis], model.config.patch_size[axis])
+    return 4 * model.head.channels * math.prod(shape)
+
+
+def _parking_folder(model: Model) -> tempfile.TemporaryDirectory:
+    cache = Path(model.config.cache_dir)  # the system's temporary folder may itself lie in memory
+    cache.mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryDirectory(prefix="slabs-", dir=cache)
+
+
+def _finite_slabs(model: Model, scan: Preprocessed, file_axis: int, parking: str | None) -> Iterator[Slab]:
+    slabs = logit_slabs(
+        model.network,
+        scan.image,
+        model.config,
+        model.runtime,
+        axis=network_axis(scan.resampling, file_axis),
+        mirror=model.mirror_axes,
+        parking=Path(parking) if parking else None,
+    )
+    for slab in slabs:
+        if not slab.logits.sum().isfinite():
+            raise SegpilotError("The network's scores are not finite. Try --set precision=fp32.")
+        yield slab
+
+
+def _tallied(slabs: Iterator[Slab], model: Model, tally: ConfidenceTally) -> Iterator[Slab]:
+    """Count the probabilities on the network's grid, which often has far fewer voxels than the scan's."""
+    for slab in slabs:
+        for plane in slab.logits.split(1, dim=slab.axis + 1):
+            tally.add_probabilities(model.head.class_probabilities(model.head.probabilities(plane)))
+        yield slab
+
+
+def _require_equal(what: str, first: Model, ours: object, other: Model, theirs: object) -> None:
+    if ours != theirs:
+        raise ConfigError(f"Can't average: the {what} of {first.name} are {ours}, and those of {other.name} {theirs}.")
+
+
+def _outputs(model: Model) -> list[tuple[str, list[int]]]:
+    """Each output channel's name, with the classes that it speaks for."""
+    head = model.head
+    votes = head.class_logits(torch.eye(head.channels)).T
+    return [(name, np.flatnonzero(row).tolist()) for name, row in zip(head.channel_names, votes.numpy(), strict=True)]
+
+
+def _modalities(model: Model) -> list[str]:
+    return [name.upper() for name in model.config.data.modality]
+
+
+def _classes_of(values: Sequence[int], model: Model) -> dict[int, int | None]:
+    label_map = LabelMap.of(model.config)
+    return {value: label_map.class_of(value) for value in values}
