@@ -13,6 +13,8 @@ from segpilot.planning.sizes import Rung
 
 THICK = 2  # slices this many times as far apart as their voxels get flat kernels
 LEAST_COARSENING = 1.15  # a smaller change would blur every scan, and gain little
+LEAST_VOXELS_ACROSS = 3
+AMPLE_PATCH = 120**3  # voxels; about what nnU-Net's plans have
 SHORTEST_SIDE = 8  # voxels
 MOST_PADDED = 1.5  # a patch that covers a whole scan may have this many times its voxels
 
@@ -43,7 +45,11 @@ def fit_geometry(config: Config, anatomy: Anatomy, rung: Rung, most_voxels: floa
         coarsest: A further limit on the spacing, in mm.
     """
     most_voxels = max(most_voxels, math.prod(nearest_patch(config, [1, 1, 1])))
-    coarsest = min(coarsest, anatomy.coarsest_spacing(rung.voxels_across))
+    voxels_across = rung.voxels_across
+    if most_voxels < min(rung.patch_voxels, AMPLE_PATCH):  # memory is short, so resolution counts for less
+        shortage = most_voxels / min(rung.patch_voxels, AMPLE_PATCH)
+        voxels_across = max(LEAST_VOXELS_ACROSS, voxels_across * shortage)
+    coarsest = min(coarsest, anatomy.coarsest_spacing(voxels_across))
     spacing = _choose_spacing(config, anatomy, rung, most_voxels, coarsest)
     patch = _choose_patch(with_spacing(config, spacing), anatomy, rung, most_voxels)
     return Geometry(tuple(spacing.tolist()), patch)
