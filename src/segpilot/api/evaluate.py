@@ -3,24 +3,20 @@
 import logging
 import os
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from segpilot.api.evaluate_classes import classes_by_count, classes_of_config, classes_of_run, with_segment_classes
 from segpilot.api.report_files import check_reports
-from segpilot.config import Config, load_config
-from segpilot.config.loading import config_files, make_config, parse_override
-from segpilot.datasets import completion
-from segpilot.datasets.cases import Case, Dataset
+from segpilot.config import Config
 from segpilot.datasets.folders import unlabelled_cases
-from segpilot.datasets.layouts import read_dataset
-from segpilot.errors import ConfigError, SegpilotError
+from segpilot.errors import ConfigError
 from segpilot.evaluation.accounting import account_for_files
 from segpilot.evaluation.known_cases import with_known_cases
 from segpilot.evaluation.own_metrics import load_metrics
 from segpilot.evaluation.pairing import pair_folders
 from segpilot.evaluation.pairs import Pair
-from segpilot.evaluation.runs import TrainingLabels, pool, run_folders
+from segpilot.evaluation.runs import TrainingLabels, pool
 from segpilot.evaluation.scores import Scores
 from segpilot.evaluation.scoring import score_pairs
 from segpilot.files import write_json
@@ -94,11 +90,11 @@ def evaluate(
     truth = _folder(truth, "--truth", "masks")
     scans = find_volumes(_folder(images, "--images", "scans")) if images else []
     if runs:
-        classes = _classes_of_run(runs[0], overrides, trust_imports)
+        classes = classes_of_run(runs[0], overrides, trust_imports)
     elif config is not None:
-        classes = _classes_of_config(Path(config), overrides)
+        classes = classes_of_config(Path(config), overrides)
     else:
-        classes = _classes_by_count(num_classes, truth, overrides)
+        classes = classes_by_count(num_classes, truth, overrides)
 
     pairing = pair_folders(predictions, truth, classes.config)
     code = [file for metric in load_metrics(classes.config) for file in metric.source_files]
@@ -106,6 +102,7 @@ def evaluate(
     check_reports(reports.by_option, inputs, runs, classes.config)
     left_out = account_for_files(pairing, predictions, TrainingLabels(runs, classes.config))
     pairs = with_known_cases(pairing.pairs, classes.cases, classes.config)
+    classes = replace(classes, config=with_segment_classes(classes.config, pairing.truths))
     if images:
         pairs = _with_scans(pairs, scans, Path(images))
 
@@ -133,58 +130,6 @@ class _Reports:
             from segpilot.reports.scores_page import write_scores_page  # matplotlib is slow to import
 
             write_scores_page(scores, Path(self.html), pairs, config)
-
-
-@dataclass(frozen=True)
-class _Classes:
-    """The config that says what the masks' values mean, with the files and the data set's cases behind it."""
-
-    config: Config
-    files: list[Path] = field(default_factory=list)
-    cases: list[Case] = field(default_factory=list)
-
-
-def _classes_of_run(run: Path, overrides: Sequence[str], trust_imports: bool) -> _Classes:
-    config = _config_of_run(run, overrides)
-    imports = config.evaluation.metrics
-    chosen_by_user = any(parse_override(override)[0] == ("evaluation", "metrics") for override in overrides)
-    if imports and not chosen_by_user and not trust_imports:
-        raise ConfigError(
-            f"{run} would run {listed(imports)}, as its evaluation.metrics says. If you trust it, add "
-            "--trust-imports. To score without it, add --set evaluation.metrics=[]."
-        )
-    return _Classes(config, cases=_dataset_if_present(config).cases)
-
-
-def _config_of_run(run: Path, overrides: Sequence[str]) -> Config:
-    folder = run_folders(run)[0]
-    if (folder / "config.yaml").exists():
-        return load_config(folder / "config.yaml", overrides)
-    from segpilot.inference.models import stored_config  # only a bare checkpoint needs torch
-    from segpilot.modeling.checkpoints import read_checkpoint
-
-    return stored_config(read_checkpoint(folder), overrides)
-
-
-def _classes_of_config(path: Path, overrides: Sequence[str]) -> _Classes:
-    config = load_config(path, overrides)
-    dataset = _dataset_if_present(config)
-    names: dict[int, str] = {}
-    if dataset.cases:
-        config, names = completion.with_labels(config, dataset)
-    return _Classes(completion.with_names(config, dataset, names), config_files(path), dataset.cases)
-
-
-def _classes_by_count(num_classes: int | None, truth: Path, overrides: Sequence[str]) -> _Classes:
-    content = {"num_classes": num_classes, "data": {"root": str(truth), "modality": "any"}}
-    return _Classes(make_config(content, "--num-classes", overrides))
-
-
-def _dataset_if_present(config: Config) -> Dataset:
-    """The data set gives names, patients and scans, but masks can be scored without it."""
-    with suppress(SegpilotError, OSError):
-        return read_dataset(config)
-    return Dataset([])
 
 
 def _with_scans(pairs: Sequence[Pair], scans: Sequence[Path], folder: Path) -> list[Pair]:

@@ -1,6 +1,7 @@
 """Says what became of each file that isn't scored, and refuses to leave a true mask out."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 from segpilot.datasets.cases import Case
@@ -43,13 +44,15 @@ def account_for_files(pairing: Pairing, predictions: Path, training_labels: Trai
     return [
         *_left_out(pairing.spare, "predictions without a true mask", logging.WARNING),
         *_left_out(pairing.unreadable, "files in a format that segpilot doesn't read", logging.WARNING),
+        *_left_out(pairing.skipped, "DICOM files", logging.WARNING),
+        *_left_out(pairing.other_volumes, "volumes beside the labels of the DICOM export", logging.WARNING),
         *_left_out(trained_on, "true masks that the run trained on"),
         *_left_out(pairing.unlisted, "structures that labels.structures doesn't list"),
         *_left_out(pairing.scans, "files that are taken for scans"),
     ]
 
 
-def _left_out(files: list[Path], kind: str, level: int = logging.INFO) -> list[LeftOut]:
+def _left_out(files: Sequence[Path | str], kind: str, level: int = logging.INFO) -> list[LeftOut]:
     if not files:
         return []
     log.log(level, "These %s are not scored: %s.", kind, listed(files, NAMES_SHOWN))

@@ -31,6 +31,7 @@ def with_known_cases(pairs: Sequence[Pair], cases: Sequence[Case], config: Confi
             truth = replace(pair.truth, name=known.name)
         else:
             truth = replace(pair.truth, name=known.name, images=pair.truth.images or known.images)
+        known = replace(known, patient=pair.truth.patient or known.patient)
         try:
             truth = replace(truth, patient=patient_of(known, config.data))
         except ConfigError:  # cases from elsewhere may be named otherwise

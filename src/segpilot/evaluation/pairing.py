@@ -1,21 +1,24 @@
 """Pairs a folder of predictions with a folder of true masks, and accounts for every file in them."""
 
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from segpilot.config import Config
 from segpilot.datasets.cases import Case, with_unique_names
+from segpilot.datasets.dicom_pairs import pair_with_dicom
 from segpilot.datasets.folders import pair
 from segpilot.datasets.names import Name, case_name, words_of
 from segpilot.errors import ConfigError, SegpilotError
-from segpilot.evaluation.pairs import Pair
-from segpilot.formats.itk import companions
-from segpilot.formats.readers import find_volumes
+from segpilot.evaluation.pairs import Pair, is_dicom_label
+from segpilot.formats.dicom.paths import files_in
+from segpilot.formats.readers import find_volumes, is_dicom, visible_files, volume_files
 from segpilot.text import listed
 
 Words = tuple[str, ...]
 
 
+_DICOM_ENDING = re.compile(r"\.dcm$", re.IGNORECASE)
 _DOCUMENTS = {".csv", ".ctbl", ".html", ".json", ".log", ".md", ".pdf", ".tsv", ".txt", ".xlsx", ".yaml", ".yml"}
 
 
@@ -28,18 +31,23 @@ class Pairing:
     spare: list[Path]  # predictions without a true mask
     scans: list[Path] = field(default_factory=list)  # that lie beside the true masks
     unlisted: list[Path] = field(default_factory=list)  # masks of structures that aren't asked for
+    skipped: list[str] = field(default_factory=list)  # DICOM files that can't be used, each with the reason
+    dicom_files: list[Path] = field(default_factory=list)
+    other_volumes: list[Path] = field(default_factory=list)  # beside the labels of a DICOM export
     unreadable: list[Path] = field(default_factory=list)  # neither a volume nor a document
 
     @property
-    def volumes(self) -> list[Path]:
-        cases = [pair.prediction for pair in self.pairs] + [pair.truth for pair in self.pairs] + self.unpredicted
-        in_cases = [file for case in cases for file in case.files]
-        return [*in_cases, *self.spare, *self.scans, *self.unlisted]
+    def truths(self) -> list[Case]:
+        return [entry.truth for entry in self.pairs]
 
     @property
     def files(self) -> list[Path]:
-        """The volumes, with the files that hold their voxels."""
-        return [file for volume in self.volumes for file in companions(volume)]
+        """All the files that make up the volumes."""
+        volumes = [*self.spare, *self.scans, *self.unlisted, *self.other_volumes]
+        predictions = [entry.prediction for entry in self.pairs]
+        for case in predictions + self.truths + self.unpredicted:
+            volumes += case.label_files
+        return self.dicom_files + [file for volume in volumes for file in volume_files(volume)]
 
 
 @dataclass
@@ -50,17 +58,39 @@ class _Folder:
 
 def pair_folders(predictions: Path, truths: Path, config: Config) -> Pairing:
     """Find each true mask's prediction."""
-    pairing = _pair_by_name(predictions, truths, config)
-    known = {*pairing.files}
+    pairing = _pair_with_export(predictions, truths, config) or _pair_by_name(predictions, truths, config)
+    known = set(pairing.files)
     for folder in dict.fromkeys([predictions, truths]):
-        pairing.unreadable += [file for file in _possible_masks(folder) if file not in known]
+        for file in visible_files(folder):
+            is_probability = file.parent == folder / "probabilities"
+            if file not in known and not is_probability and file.suffix.lower() not in _DOCUMENTS:
+                pairing.unreadable.append(file)
     return pairing
+
+
+def _pair_with_export(predictions: Path, truths: Path, config: Config) -> Pairing | None:
+    """None unless the true masks are the SEG and RTSTRUCT files of a DICOM export."""
+    found = pair_with_dicom(predictions, truths, config.data.modality, config.data.exclude)
+    if found is None:
+        return None
+    other_volumes = [file for file in find_volumes(truths) if not is_dicom(file)]
+    if other_volumes and not found.pairs:  # the predictions go with masks that were converted from the export
+        return None
+    predicted = {*found.spare, *(entry.prediction.label for entry in found.pairs)}
+    return Pairing(
+        pairs=[Pair(entry.prediction, entry.truth) for entry in found.pairs],
+        unpredicted=found.unpredicted,
+        spare=found.spare,
+        skipped=found.skipped,
+        dicom_files=found.files,
+        other_volumes=[file for file in other_volumes if file not in predicted],
+    )
 
 
 def _pair_by_name(predictions: Path, truths: Path, config: Config) -> Pairing:
     """Names are compared without the words that only tell a role, such as `_seg` or `pred_`."""
-    predicted = _read_folder(predictions, config)
-    true = _read_folder(truths, config)
+    predicted = _read_folder(predictions, [*_dicom_labels_in(predictions), *_volumes_in(predictions)], config)
+    true = _read_folder(truths, _volumes_in(truths), config)
     scans = _take_out_scans(true.masks)
 
     groups, alone = pair(list(predicted.masks), list(true.masks))
@@ -86,22 +116,35 @@ def _only(names: dict[Words, Name]) -> Name:
     return first
 
 
-def _read_folder(root: Path, config: Config) -> _Folder:
+def _volumes_in(root: Path) -> list[Path]:
+    volumes = []
+    for volume in find_volumes(root):
+        holds_dicom_labels = volume.is_dir() and all(map(is_dicom_label, filter(is_dicom, files_in(volume))))
+        if volume != root and volume.parent != root / "probabilities" and not holds_dicom_labels:
+            volumes.append(volume)
+    return volumes
+
+
+def _dicom_labels_in(root: Path) -> list[Path]:
+    return [file for file in visible_files(root) if is_dicom_label(file)]
+
+
+def _read_folder(root: Path, files: list[Path], config: Config) -> _Folder:
     """Each mask as a case. The files that are named after `labels.structures` make one case together."""
-    files = [file for file in find_volumes(root) if file != root and file.parent != root / "probabilities"]
     if not files:
         raise ConfigError(f"{root} is not a folder with masks in it.")
     folder = _Folder()
     by_structure: dict[Words, Case] = {}
     for file in sorted(files):
-        name = replace(Name.of(file, root), part=None)
+        plain = file.with_name(_DICOM_ENDING.sub(".nii", file.name))  # names are read without a volume's ending
+        name = replace(Name.of(plain, root), path=file, part=None)
         structure = _structure_in(name, config)
         if structure is None:
-            folder.masks[name] = Case(case_name([file]), (file,), file)
+            folder.masks[name] = Case(case_name([plain]).removesuffix(".seg"), (file,), file)
             continue
         case_words = name.words[: -len(structure)]
         if case_words not in by_structure:
-            by_structure[case_words] = Case(case_name([file], structure), (file,))
+            by_structure[case_words] = Case(case_name([plain], structure), (file,))
             folder.masks[replace(name, words=case_words, is_label=True)] = by_structure[case_words]
         structures = by_structure[case_words].structures
         first = structures.setdefault("_".join(structure), file)
@@ -137,14 +180,3 @@ def _take_out_scans(masks: dict[Name, Case]) -> list[Path]:
             masks[name] = replace(masks[name], images=(images[0],))
         scans += images
     return scans
-
-
-def _possible_masks(root: Path) -> list[Path]:
-    """Every file below `root`, except hidden ones, documents, and the probabilities that `predict` writes."""
-    files = []
-    for file in sorted(root.rglob("*")):
-        parts = file.relative_to(root).parts
-        is_hidden = any(part.startswith((".", "__MACOSX")) for part in parts)
-        if not (is_hidden or file.is_dir() or parts[0] == "probabilities" or file.suffix.lower() in _DOCUMENTS):
-            files.append(file)
-    return files

@@ -1,15 +1,17 @@
 """A prediction with its true mask, and how the two are read onto one grid."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from nibabel.affines import apply_affine
 
 from segpilot.config import Config
 from segpilot.datasets.cases import Case
-from segpilot.datasets.reading import open_label
+from segpilot.datasets.reading import LabelGridError, open_label, read_prediction
+from segpilot.datasets.segments import segment_names
 from segpilot.errors import DataError
-from segpilot.formats.readers import open_volume
+from segpilot.formats.readers import is_dicom, open_volume
 from segpilot.volumes.grid import Grid
 from segpilot.volumes.labels import LabelMap
 
@@ -24,7 +26,7 @@ class Pair:
 
 @dataclass(frozen=True)
 class Masks:
-    """A pair's masks as classes, on the prediction's grid."""
+    """A pair's masks as classes, on one grid."""
 
     prediction: np.ndarray
     truth: np.ndarray
@@ -33,16 +35,34 @@ class Masks:
 
 def read_pair(pair: Pair, config: Config) -> Masks:
     """Raises DataError if a mask can't be read, holds a value without a class, or doesn't fit the other."""
-    grid = open_volume(pair.prediction.label_files[0]).grid
-    masks = Masks(_read_classes(pair.prediction, config, grid), _read_classes(pair.truth, config, grid), grid)
-    if _cuts_truth_off(grid, pair.truth, config):
-        raise DataError("grid-mismatch", pair.prediction.label_files[0], "it covers only a part of the true mask")
-    return masks
+    predicted_file = pair.prediction.label_files[0]
+    true_file = pair.truth.label_files[0]
+    grid_file = _file_with_the_grid(pair)
+    grid = open_volume(grid_file).grid
+    try:
+        prediction = read_prediction(pair.prediction, config, grid)
+        true_values = open_label(pair.truth, config.labels, grid).read(grid)
+    except LabelGridError as error:
+        other = f"the prediction {grid_file}" if grid_file is predicted_file else str(grid_file)
+        raise DataError(error.code, error.file, error.cause.replace("its image has", f"{other} has")) from error
+    if grid_file is predicted_file and _cuts_truth_off(grid, pair.truth, config):
+        raise DataError("grid-mismatch", predicted_file, "it covers only a part of the true mask")
+    return Masks(prediction, LabelMap.of(config).apply(true_values, true_file), grid)
 
 
-def _read_classes(case: Case, config: Config, grid: Grid) -> np.ndarray:
-    values = open_label(case, config.labels, grid).read(grid)
-    return LabelMap.of(config).apply(values, case.label_files[0])
+def _file_with_the_grid(pair: Pair) -> Path:
+    """The prediction, unless a mask is a DICOM SEG or an RTSTRUCT, which has no whole grid of its own."""
+    predicted_file = pair.prediction.label_files[0]
+    true_file = pair.truth.label_files[0]
+    if not is_dicom_label(predicted_file) and not is_dicom_label(true_file):
+        return predicted_file
+    if pair.truth.images:
+        return pair.truth.images[0]
+    return true_file
+
+
+def is_dicom_label(file: Path) -> bool:
+    return is_dicom(file) and segment_names(file) is not None
 
 
 def _cuts_truth_off(grid: Grid, truth: Case, config: Config) -> bool:

@@ -23,7 +23,7 @@ def score_pairs(pairs: Sequence[Pair], config: Config, progress: Progress = sile
         try:
             return _score_pair(pair, config, own_metrics)
         except DataError as error:
-            return str(error).replace("its image has", f"the prediction {pair.prediction.label_files[0]} has")
+            return str(error)
 
     results = in_parallel("Scoring", scores_or_fault, pairs, progress)
     faults = [result for result in results if isinstance(result, str)]

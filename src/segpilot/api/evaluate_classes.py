@@ -1,0 +1,90 @@
+"""Where `evaluate` learns what the masks' values and segments mean: from a run, a config or a count."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from segpilot.config import Config, load_config
+from segpilot.config.loading import config_files, make_config, parse_override
+from segpilot.datasets import completion
+from segpilot.datasets.cases import Case, Dataset
+from segpilot.datasets.layouts import read_dataset
+from segpilot.datasets.segments import segment_names, wanted_values
+from segpilot.errors import ConfigError, SegpilotError
+from segpilot.evaluation.runs import run_folders
+from segpilot.text import listed
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Classes:
+    """The config that says what the masks' values mean, with the files and the data set's cases behind it."""
+
+    config: Config
+    files: list[Path] = field(default_factory=list)
+    cases: list[Case] = field(default_factory=list)
+
+
+def classes_of_run(run: Path, overrides: Sequence[str], trust_imports: bool) -> Classes:
+    config = _config_of_run(run, overrides)
+    imports = config.evaluation.metrics
+    chosen_by_user = any(parse_override(override)[0] == ("evaluation", "metrics") for override in overrides)
+    if imports and not chosen_by_user and not trust_imports:
+        raise ConfigError(
+            f"{run} would run {listed(imports)}, as its evaluation.metrics says. If you trust it, add "
+            "--trust-imports. To score without it, add --set evaluation.metrics=[]."
+        )
+    return Classes(config, cases=_dataset_if_present(config).cases)
+
+
+def _config_of_run(run: Path, overrides: Sequence[str]) -> Config:
+    folder = run_folders(run)[0]
+    if (folder / "config.yaml").exists():
+        return load_config(folder / "config.yaml", overrides)
+    from segpilot.inference.models import stored_config  # only a bare checkpoint needs torch
+    from segpilot.modeling.checkpoints import read_checkpoint
+
+    return stored_config(read_checkpoint(folder), overrides)
+
+
+def classes_of_config(path: Path, overrides: Sequence[str]) -> Classes:
+    config = load_config(path, overrides)
+    dataset = _dataset_if_present(config)
+    names: dict[int, str] = {}
+    if dataset.cases:
+        config, names = completion.with_labels(config, dataset)
+    return Classes(completion.with_names(config, dataset, names), config_files(path), dataset.cases)
+
+
+def classes_by_count(num_classes: int | None, truth: Path, overrides: Sequence[str]) -> Classes:
+    content = {"num_classes": num_classes, "data": {"root": str(truth), "modality": "any"}}
+    return Classes(make_config(content, "--num-classes", overrides))
+
+
+def _dataset_if_present(config: Config) -> Dataset:
+    """The data set gives names, patients and scans, but masks can be scored without it."""
+    with suppress(SegpilotError, OSError):
+        return read_dataset(config)
+    return Dataset([])
+
+
+def with_segment_classes(config: Config, truths: list[Case]) -> Config:
+    """Give classes to the true masks' named segments, where the config doesn't do so yet."""
+    is_settled = bool(wanted_values(config.labels))
+    if (is_settled and config.class_names) or all(segment_names(truth.label) is None for truth in truths):
+        return config
+    dataset = Dataset(truths)
+    completed, names = completion.with_labels(config, dataset)
+    structures = [name for number, name in sorted(names.items()) if number > 0]
+    if not is_settled and structures != config.names[1:]:
+        advice = 'List those to score in the order of the classes, as in --set "labels.structures=[liver, tumour]".'
+        if len(structures) + 1 != config.num_classes:
+            raise ConfigError(
+                f"The true masks name {listed(structures, 20)}, but num_classes is {config.num_classes}. {advice}"
+            )
+        if config.class_names or len(structures) > 1:
+            log.warning("The classes are taken to be %s, in this order. %s", listed(structures, 20), advice)
+    return completion.with_names(completed, dataset, names)
