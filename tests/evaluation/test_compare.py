@@ -32,6 +32,13 @@ def test_a_small_steady_gain_is_clear_although_the_cases_vary_widely(cli):
     assert "<strong>+0.020" in page and "<strong>+0.000" not in page
 
 
+def test_gains_and_losses_that_cancel_are_not_clear():
+    write_run("first", scores_of(DICE))
+    write_run("second", scores_of(dict(zip(DICE, reversed(DICE.values()), strict=True))))
+    result = segpilot.compare("first", "second").mean_dice[1]
+    assert result.interval.low < 0 < result.interval.high and not result.is_clear
+
+
 def test_a_patient_that_either_run_knows_is_resampled_whole():
     patients = {case: f"p{index // 5}" for index, case in enumerate(DICE)}
     write_run("first", scores_of(dict.fromkeys(DICE, (0.0, 0.0))))

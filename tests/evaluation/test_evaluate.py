@@ -42,6 +42,7 @@ def test_missed_and_invented_structures_stay_in_the_mean_and_absent_ones_out(eva
     assert second["hd95_mm"] == pytest.approx(np.linalg.norm([6, 3, 4]) / 2)
     assert scores["mean_dice"] == pytest.approx((1 / 3 + 0.5) / 2)
     assert scores["regions"][0]["dice"] == 0.5
+    assert scores["cases"][0]["mean_dice"] == pytest.approx(1 / 3)  # of the classes alone
     assert scores["cases"][0]["classes"][0]["truth_ml"] == pytest.approx(4 * 4.5 / 1000)
 
 

@@ -59,6 +59,15 @@ def test_the_structures_names_serve_where_only_the_count_is_given(predict):
         segpilot.evaluate("pred", "export", num_classes=3)
 
 
+def test_names_that_match_nothing_do_not_score_zero_in_silence(predict, cli):
+    for patient in PATIENTS:
+        predict(patient, "nrrd")
+    command = "evaluate", "--pred", "pred", "--truth", "export", "--num-classes", 2, "--set=labels.structures=[tumour]"
+    text = cli(*command, status=1)
+    assert "No true mask has a structure named tumour" in text
+    assert "its segments are named GTV_Mass_PET, but the classes are tumour" in text
+
+
 def test_a_labelled_series_needs_a_prediction_and_no_slice_is_replaced(predict):
     predict("STS_002", "rtstruct")
     with pytest.raises(segpilot.SegpilotError, match=r"no prediction for export.STS_003"):

@@ -74,8 +74,16 @@ def test_a_surface_exactly_at_the_tolerance_is_within_it(step):
     assert score(np.roll(truth, shift + 1, axis=0), truth, spacing).surface_dice < 1
 
 
-def test_overlap_and_volumes_by_hand():
-    scores = score(line(1, 1, 1, 1, 0), line(0, 0, 0, 1, 1), spacing=(1, 2, 5))
+@pytest.mark.parametrize("gap", [1, 3, 4, 5, 9, 10, 30])
+def test_the_distance_across_empty_planes_is_the_real_one(gap):
+    between = [0] * (gap - 1)
+    scores = score(line(1, *between, 0), line(0, *between, 1))
+    assert (scores.hd95_mm, scores.surface_dice > 0) == (gap, gap <= 3)
+
+
+@pytest.mark.parametrize("handedness", [1, -1])
+def test_overlap_and_volumes_by_hand(handedness):
+    scores = score(line(1, 1, 1, 1, 0), line(0, 0, 0, 1, 1), spacing=(handedness, 2, 5))
     assert (scores.dice, scores.iou, scores.precision, scores.recall) == (1 / 3, 1 / 5, 1 / 4, 1 / 2)
     assert (scores.prediction_ml, scores.truth_ml) == pytest.approx((0.16, 0.08))
 

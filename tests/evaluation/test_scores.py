@@ -108,6 +108,13 @@ def test_the_two_kinds_of_surface_dice_are_not_pooled(cli):
     assert read_scores(Path("pooled.json")).surface_dice_by is None
 
 
+def test_lesions_are_not_summed_over_a_part_of_the_cases():
+    save_pairs(a=(line(1, 0, 1), line(1, 0, 1)))
+    names = "class_names=[background, liver, spleen]"
+    assert segpilot.evaluate("pred", "truth", num_classes=3, overrides=[names], json="new.json").classes[0].lesions
+    assert segpilot.evaluate(run=[old_run(), "new.json"]).classes[0].lesions is None
+
+
 def test_folds_are_pooled_by_case_from_their_parent_or_one_by_one():
     folds = [
         write_run("run/fold_0", scores_of({"a": (1.0, 1.0), "b": (1.0, 1.0)})),

@@ -102,12 +102,12 @@ def evaluate(
     check_reports(reports.by_option, inputs, runs, classes.config)
     left_out = account_for_files(pairing, predictions, TrainingLabels(runs, classes.config))
     pairs = with_known_cases(pairing.pairs, classes.cases, classes.config)
-    classes = replace(classes, config=with_segment_classes(classes.config, pairing.truths))
     if images:
         pairs = _with_scans(pairs, scans, Path(images))
 
-    scores = replace(score_pairs(pairs, classes.config, progress), left_out=left_out)
-    reports.write(scores, pairs, classes.config)
+    completed = with_segment_classes(classes.config, pairing.truths, keep_names=bool(runs))
+    scores = replace(score_pairs(pairs, completed, progress), left_out=left_out)
+    reports.write(scores, pairs, completed)
     return scores
 
 

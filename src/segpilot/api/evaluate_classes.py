@@ -11,6 +11,7 @@ from segpilot.config.loading import config_files, make_config, parse_override
 from segpilot.datasets import completion
 from segpilot.datasets.cases import Case, Dataset
 from segpilot.datasets.layouts import read_dataset
+from segpilot.datasets.names import folded
 from segpilot.datasets.segments import segment_names, wanted_values
 from segpilot.errors import ConfigError, SegpilotError
 from segpilot.evaluation.runs import run_folders
@@ -71,20 +72,35 @@ def _dataset_if_present(config: Config) -> Dataset:
     return Dataset([])
 
 
-def with_segment_classes(config: Config, truths: list[Case]) -> Config:
-    """Give classes to the true masks' named segments, where the config doesn't do so yet."""
-    is_settled = bool(wanted_values(config.labels))
-    if (is_settled and config.class_names) or all(segment_names(truth.label) is None for truth in truths):
+def with_segment_classes(config: Config, truths: list[Case], keep_names: bool) -> Config:
+    """Give classes to the true masks' named segments, where the config doesn't do so yet.
+
+    Args:
+        config: Its `labels` may list the segments already.
+        truths: The true masks. Without named segments among them, nothing changes.
+        keep_names: Whether classes without a name stay so. A run's do, since its masks bear the names that it knew.
+    """
+    present = sorted({name for truth in truths for name in segment_names(truth.label) or ()})
+    if not present:
         return config
     dataset = Dataset(truths)
     completed, names = completion.with_labels(config, dataset)
     structures = [name for number, name in sorted(names.items()) if number > 0]
-    if not is_settled and structures != config.names[1:]:
-        advice = 'List those to score in the order of the classes, as in --set "labels.structures=[liver, tumour]".'
-        if len(structures) + 1 != config.num_classes:
-            raise ConfigError(
-                f"The true masks name {listed(structures, 20)}, but num_classes is {config.num_classes}. {advice}"
-            )
-        if config.class_names or len(structures) > 1:
-            log.warning("The classes are taken to be %s, in this order. %s", listed(structures, 20), advice)
+    if not wanted_values(config.labels) and structures != config.names[1:]:
+        _explain_assumed_order(structures, config)
+    absent = sorted(wanted_values(completed.labels).keys() - {folded(name) for name in present})
+    if absent:
+        log.warning("No true mask has a structure named %s. They name %s.", listed(absent), listed(present, 20))
+    if keep_names:
+        return completed
     return completion.with_names(completed, dataset, names)
+
+
+def _explain_assumed_order(structures: list[str], config: Config) -> None:
+    advice = 'List those to score in the order of the classes, as in --set "labels.structures=[liver, tumour]".'
+    if len(structures) + 1 != config.num_classes:
+        raise ConfigError(
+            f"The true masks name {listed(structures, 20)}, but num_classes is {config.num_classes}. {advice}"
+        )
+    if config.class_names or len(structures) > 1:
+        log.warning("The classes are taken to be %s, in this order. %s", listed(structures, 20), advice)

@@ -8,10 +8,13 @@ from nibabel.affines import apply_affine
 
 from segpilot.config import Config
 from segpilot.datasets.cases import Case
+from segpilot.datasets.names import folded
 from segpilot.datasets.reading import LabelGridError, open_label, read_prediction
-from segpilot.datasets.segments import segment_names
+from segpilot.datasets.segments import segment_names, wanted_values
 from segpilot.errors import DataError
+from segpilot.formats.dicom.derived import dicom_name
 from segpilot.formats.readers import is_dicom, open_volume
+from segpilot.text import listed
 from segpilot.volumes.grid import Grid
 from segpilot.volumes.labels import LabelMap
 
@@ -39,6 +42,7 @@ def read_pair(pair: Pair, config: Config) -> Masks:
     true_file = pair.truth.label_files[0]
     grid_file = _file_with_the_grid(pair)
     grid = open_volume(grid_file).grid
+    _check_segment_names(predicted_file, config)
     try:
         prediction = read_prediction(pair.prediction, config, grid)
         true_values = open_label(pair.truth, config.labels, grid).read(grid)
@@ -48,6 +52,18 @@ def read_pair(pair: Pair, config: Config) -> Masks:
     if grid_file is predicted_file and _cuts_truth_off(grid, pair.truth, config):
         raise DataError("grid-mismatch", predicted_file, "it covers only a part of the true mask")
     return Masks(prediction, LabelMap.of(config).apply(true_values, true_file), grid)
+
+
+def _check_segment_names(predicted_file: Path, config: Config) -> None:
+    """A prediction whose segments all go by other names would be read as empty, and score 0."""
+    names = segment_names(predicted_file)
+    known = {*wanted_values(config.labels), *(folded(dicom_name(name)) for name in config.names)}
+    if names and known.isdisjoint(map(folded, names)):
+        cause = (
+            f"its segments are named {listed(names)}, but the classes are {listed(config.names[1:])}. "
+            "Give the run that predicted it as --run, or set class_names."
+        )
+        raise DataError("label-out-of-range", predicted_file, cause)
 
 
 def _file_with_the_grid(pair: Pair) -> Path:
