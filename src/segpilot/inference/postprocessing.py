@@ -86,8 +86,3 @@ def bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
             return (slice(1),) * 3
         box.append(slice(filled[0], filled[-1] + 1))
     return tuple(box)
-
-
-def keep_largest_components(classes: np.ndarray, numbers: Sequence[int]) -> None:
-    for number in numbers:
-        keep_largest_pieces(classes, PieceRule((number,), 1))
