@@ -25,6 +25,16 @@ TINY_NETWORKS = {
     },
     "dynunet": {"model": {"name": "dynunet", "filters": [4, 8, 8], "deep_supervision": True}},
     "segresnet": {"model": {"name": "segresnet", "blocks_down": [1, 1], "blocks_up": [1]}},
+    "mednext": {
+        "model": {
+            "name": "mednext",
+            "init_filters": 4,
+            "kernel_size": 3,
+            "blocks_down": [1],
+            "blocks_up": [1],
+            "blocks_bottleneck": 1,
+        },
+    },
     "own": {"model": {"name": "own_parts.Network", "width": 4}},
 }
 AXIS_ORDERS = [

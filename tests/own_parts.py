@@ -4,7 +4,11 @@ import os
 import time
 
 import torch
+from monai.losses import DiceCELoss, DiceLoss
+from monai.networks.nets import BasicUNet
 from monai.transforms import MapTransform
+
+from segpilot import Callback
 
 
 class Network(torch.nn.Sequential):
@@ -43,10 +47,11 @@ class Oracle(torch.nn.Module):
 class Loss(torch.nn.Module):
     """Turns NaN on the calls from `nan_from` up to `nan_to`, or raises on `failing_rank`."""
 
-    def __init__(self, num_classes, nan_from=0, nan_to=0, failing_rank=None, pause=0.0):
+    def __init__(self, num_classes, nan_from=0, nan_to=0, nan_rank=0, failing_rank=None, pause=0.0):
         super().__init__()
         self.num_classes, self.calls = num_classes, 0
-        self.nan_calls, self.failing_rank, self.pause = range(nan_from, nan_to), failing_rank, pause
+        self.nan_calls = range(nan_from, nan_to) if int(os.environ.get("RANK", 0)) == nan_rank else ()
+        self.failing_rank, self.pause = failing_rank, pause
 
     def forward(self, logits, label):
         self.calls += 1
@@ -69,3 +74,62 @@ class Addd(MapTransform):
 
     def __call__(self, data):
         return {**data, **{key: data[key] + self.amount for key in self.key_iterator(data)}}
+
+
+class PassingNetwork(BasicUNet):
+    def __init__(self, **kwargs):
+        super().__init__(features=(4,) * 6, **kwargs)
+
+
+class NetworkWithItsOwnCount(BasicUNet):
+    def __init__(self, count, **kwargs):
+        super().__init__(features=(4,) * 6, out_channels=count, **kwargs)
+
+
+class WrappingNetwork(torch.nn.Sequential):
+    def __init__(self, **kwargs):
+        super().__init__(Network(**kwargs))
+
+
+class BrokenNetwork(Network):
+    def forward(self, image):
+        return super().forward(image[:, 0, 0])
+
+
+class PassingLoss(DiceCELoss):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+
+
+class LossWithItsOwnSoftmax(DiceCELoss):
+    def __init__(self, **kwargs):
+        super().__init__(softmax=True, **kwargs)
+
+
+class LossWithoutSoftmax(DiceLoss):
+    def __init__(self, **kwargs):
+        super().__init__(softmax=False, **kwargs)
+
+
+class LossThatDropsItsKwargs(DiceCELoss):
+    def __init__(self, **kwargs):
+        super().__init__()
+
+
+class Recorder(Callback):
+    """Keeps what it is told in `calls`, as (method, step, values)."""
+
+    def __init__(self):
+        self.calls = []
+
+    def on_start(self, trainer):
+        self.calls.append(("start", trainer.step, None))
+
+    def on_scalars(self, step, values):
+        self.calls.append(("scalars", step, values))
+
+    def on_validation(self, trainer, result):
+        self.calls.append(("validation", trainer.step, result.mean_dice))
+
+    def on_end(self, trainer):
+        self.calls.append(("end", trainer.step, None))

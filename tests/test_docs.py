@@ -4,11 +4,10 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from builders import REPOSITORY, make_case, read_json, save, write_config
+from builders import REPOSITORY, make_case, read_json, save
 from segpilot.config import Config
 from segpilot.config.yaml_text import Document
 from segpilot.preflight.fixes import flattened
@@ -54,17 +53,11 @@ def test_the_own_data_guide_runs(cli):
     assert read_json("scores.json")["cases"][0]["name"] == "q"
 
 
-def test_the_examples_of_ones_own_parts_train(config, cli):
-    Path("my_parts.py").write_text(blocks("architecture.md", "python")[0])
-    Path("mine.yaml").write_text(blocks("architecture.md", "yaml")[0].replace("configs/btcv.yaml", str(write_config())))
-    assert "my_parts" in cli("train", "--config", "mine.yaml")
-
-
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_has_an_example_and_imports_nothing_heavy(command):
     script = [sys.executable, "-X", "importtime", REPOSITORY / f"scripts/{command}.py", "--help"]
     done = subprocess.run(script, capture_output=True, text=True, check=True)
-    assert f"example:\n  segpilot {command} " in done.stdout
+    assert f"example:\n  segpilot {command.replace('_', '-')} " in done.stdout
     assert "argparse" in done.stderr and "numpy" not in done.stderr
 
 

@@ -7,9 +7,21 @@ Example:
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from segpilot.errors import SegpilotError
+
+if TYPE_CHECKING:
+    from segpilot.api.audit import audit
+    from segpilot.api.compare import compare
+    from segpilot.api.cross_validate import cross_validate
+    from segpilot.api.evaluate import evaluate
+    from segpilot.api.export import export_model
+    from segpilot.api.plan import plan
+    from segpilot.api.predict import predict
+    from segpilot.api.train import train
+    from segpilot.inference.predictor import Predictor
+    from segpilot.training.callbacks import Callback
 
 # Each name is imported when it is first used, since torch takes seconds to load.
 _MODULE_OF = {
@@ -25,10 +37,28 @@ _MODULE_OF = {
     "train": "segpilot.api.train",
 }
 
-__all__ = ["SegpilotError"]
+__all__ = [
+    "Callback",
+    "Predictor",
+    "SegpilotError",
+    "audit",
+    "compare",
+    "cross_validate",
+    "evaluate",
+    "export_model",
+    "plan",
+    "predict",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("config", "preflight", "transforms"):  # the public packages
+        return importlib.import_module(f"segpilot.{name}")
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'segpilot' has no attribute {name!r}")
     return getattr(importlib.import_module(_MODULE_OF[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

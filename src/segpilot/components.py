@@ -81,11 +81,6 @@ def passed_on(factory: Callable[..., Any]) -> set[str]:
     return set(parameters(factory)) - set(inspect.signature(factory).parameters)
 
 
-def _takes_any_keyword(factory: Callable[..., Any]) -> bool:
-    """Whether `factory` has **kwargs that no base class accounts for, as a wrapper has."""
-    return all(_has_kwargs(signature) for signature in _signatures(factory))
-
-
 def _signatures(factory: Callable[..., Any]) -> list[inspect.Signature]:
     """The factory's own signature, and then those of its base classes, for as long as each has **kwargs."""
     signatures = [inspect.signature(factory)]
@@ -112,12 +107,13 @@ def construct(key: str, factory: Callable[..., Any], arguments: dict[str, Any], 
     with explaining(key, f"{title} can't be built"):
         known = parameters(factory)
     unknown = sorted(str(name) for name in arguments if name not in known)
-    if unknown and not _has_kwargs(inspect.signature(factory)):
+    has_kwargs = _has_kwargs(inspect.signature(factory))
+    if unknown and not has_kwargs:
         raise ConfigError(f"{key}.{unknown[0]}: {title} takes no {unknown[0]}.{did_you_mean(unknown[0], known)}")
 
-    received = dict(offered)
-    if not _takes_any_keyword(factory):
-        received = {name: value for name, value in offered.items() if name in known}
+    received = {name: value for name, value in offered.items() if name in known}
+    if has_kwargs and not passed_on(factory) & offered.keys():  # a wrapper, whose **kwargs go who knows where
+        received = dict(offered)
     set_by_itself = []
     with explaining(key, f"{title} refuses its arguments"):
         while True:

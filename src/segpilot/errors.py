@@ -1,5 +1,9 @@
 """Errors that are the user's to cure. The command line shows them without a traceback."""
 
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class SegpilotError(Exception):
     """The data or the run is at fault."""
@@ -30,6 +34,18 @@ class DataError(SegpilotError, ValueError):
 
     def __str__(self) -> str:
         return f"{self.file}: {self.cause}"
+
+
+@contextmanager
+def explaining_file_errors() -> Iterator[None]:
+    """Turn what the file system refuses into a SegpilotError. It also serves as a function's decorator."""
+    try:
+        yield
+    except OSError as error:
+        message = f"{error.filename or 'A file'}: {error.strerror or error}."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            message += " Free some space and run again; what was saved before is whole."
+        raise SegpilotError(message) from error
 
 
 def missing_extra(extra: str, purpose: str) -> str:

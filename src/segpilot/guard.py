@@ -20,6 +20,11 @@ RUN_FILES = (
 )
 
 
+def holds_a_run(folder: Path) -> bool:
+    """Whether training has started in this folder, however far it came."""
+    return (folder / "last.pt").is_file() or any(folder.glob("launches/from_step_*.json"))
+
+
 class Guard:
     """Knows the files that a command reads, and refuses to write over them.
 

@@ -18,10 +18,10 @@ from builders import REPOSITORY, TINY_NETWORKS, preflight, read_json, write_conf
 from segpilot.cli import main
 from segpilot.modeling.checkpoints import read_checkpoint
 from segpilot.modeling.devices import Runtime
-from segpilot.progress import silent
+from segpilot.reports.curves import ValidationPoint
+from segpilot.training.data import TrainingData, cache_cases
 from segpilot.training.ranks import Ranks
-from segpilot.training.run import cache_cases, cases_by_part
-from segpilot.training.state import State
+from segpilot.training.trainer import Trainer
 from segpilot.training.validation import validate
 
 # Forked from a server that has imported torch, a process starts in a moment and not in five seconds.
@@ -136,9 +136,19 @@ def test_two_ranks_resume_exactly_and_validate_as_one_process_does():
     assert [status(rank) for rank in start_two_ranks("--resume")] == [0, 0]
     assert_same_weights("run", "alone")
     assert Path("output1.txt").read_text() == ""
-    state = State(report.config, Runtime.choose(report.config), read_checkpoint("run"))
-    alone = validate(state, cache_cases(cases_by_part(report)[1], report.config, silent), Ranks())
-    assert state.curves["dice"][-1] == (150, alone.mean_dice, alone.class_dice)
+    trainer = Trainer(report.config, Runtime.choose(report.config), resume_from=read_checkpoint("run"))
+    cases = cache_cases(TrainingData.of(report).validation, report.config)
+    alone = validate(trainer.model, trainer.head, cases, report.config, trainer.runtime, Ranks())
+    assert trainer.history.validations[-1] == ValidationPoint(150, alone.mean_dice, alone.class_dice)
+
+
+def test_when_one_rank_has_a_bad_step_all_skip_it(config):
+    loss = {"name": "own_parts.Loss", "nan_from": 2, "nan_to": 3, "nan_rank": 1}
+    write_config(loss=loss, train={"steps": 2}, optimizer={"name": "SGD", "lr": 0.1})
+    assert [status(rank) for rank in start_two_ranks()] == [0, 0]
+    assert "Step 2 was skipped" in Path("output0.txt").read_text()
+    assert [status(rank) for rank in start_two_ranks("--set=run_dir=one", "--set=train.steps=1")] == [0, 0]
+    torch.testing.assert_close(saved()["state_dict"], saved("one")["state_dict"], atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("network", TINY_NETWORKS)

@@ -12,18 +12,13 @@ from builders import (
     TINY_NETWORKS,
     TINY_UNETR,
     make_case,
-    preflight,
     read_json,
     rewrite,
     write_config,
     write_dataset,
 )
 from segpilot.config import load_config
-from segpilot.modeling.devices import Runtime
 from segpilot.modeling.loss import SegmentationLoss
-from segpilot.training.loop import train_step
-from segpilot.training.state import State
-from segpilot.transforms.batches import Batch
 
 TINY = [f"--set=model.{key}={value}" for key, value in TINY_UNETR.items()]
 
@@ -41,9 +36,9 @@ def test_num_classes_alone_reaches_the_network_both_post_transforms_and_the_loss
         seen.add(("prediction" if self.argmax else "label", len(result)))
         return result
 
-    def spy_on_loss(self, logits, label):
+    def spy_on_loss(self, logits, label, cases):
         seen.update([("loss", self.num_classes), ("network", logits.shape[1])])
-        return forward(self, logits, label)
+        return forward(self, logits, label, cases)
 
     monkeypatch.setattr(AsDiscrete, "__call__", spy_on_post)
     monkeypatch.setattr(SegmentationLoss, "forward", spy_on_loss)
@@ -163,15 +158,6 @@ def test_scribbles_train(config, cli):
     assert read_json("run/metrics.json")["mean_dice"] > 0.8
 
 
-def test_accumulating_equals_one_larger_batch(config):
-    config = preflight(optimizer={"name": "SGD", "lr": 0.1}).config
-    image, label = torch.rand(2, 1, 16, 16, 16), torch.randint(3, (2, 1, 16, 16, 16))
-    whole, parts = (State(config, Runtime.choose(config)) for _ in range(2))
-    train_step(whole, [Batch(image, label, [])])
-    train_step(parts, [Batch(image[[n]], label[[n]], []) for n in range(2)])
-    torch.testing.assert_close(whole.network.state_dict(), parts.network.state_dict())
-
-
 @pytest.mark.parametrize("network", TINY_NETWORKS)
 def test_every_network_resumes_bit_for_bit_and_exports(network, config, cli):
     write_config(**TINY_NETWORKS[network], precision="bf16")
@@ -212,28 +198,3 @@ def test_a_compiled_run_saves_plain_weights(config, cli, monkeypatch):
     cli("train", "--config", config, "--set=train.compile=true", "--set=run_dir=compiled")
     assert graphs
     torch.testing.assert_close(last()["state_dict"], last("compiled")["state_dict"])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "setting", ["precision=bf16", "precision=fp16", "train.cache_on_device=true", "train.compile=true"]
-)
-def test_cuda_learns_and_its_checkpoint_predicts_on_the_cpu(setting, config, cli):
-    cli("train", "--config", config, "--set=device=cuda", "--set=train.steps=80", "--set", setting)
-    assert read_json("run/metrics.json")["mean_dice"] > 0.9
-    assert {tensor.device.type for tensor in last()["state_dict"].values()} == {"cpu"}
-    cli("predict", "--run", "run", "--out", "masks", "--set=device=cpu", "data/imagesTr")
-
-
-@pytest.mark.gpu
-def test_a_cuda_step_never_waits_for_the_gpu(config):
-    config = preflight(device="cuda", precision="auto", model=TINY_UNETR, train={"clip_grad_norm": 1}).config
-    state = State(config, Runtime.choose(config))
-    batch = Batch(torch.rand(2, 1, 16, 16, 16).pin_memory(), torch.randint(3, (2, 1, 16, 16, 16)).pin_memory(), [])
-    train_step(state, [batch])
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        loss = train_step(state, [batch])
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert loss.isfinite()

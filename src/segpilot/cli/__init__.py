@@ -1,16 +1,18 @@
-"""Arguments in, exit status out. The only package that prints.
+"""Arguments in, text and exit status out. This is the only package that prints.
 
-Each command is a module with `run(arguments, terminal)`, imported only when it is called.
+Each command is a module with `run(arguments, terminal)`, which calls a function of `segpilot.api`.
 """
 
-import errno
 import importlib
+import traceback
 from argparse import Namespace
 from collections.abc import Sequence
 
 from segpilot.cli.parser import build_parser
 from segpilot.cli.terminal import Terminal
-from segpilot.errors import Interrupted, SegpilotError
+from segpilot.errors import Interrupted, SegpilotError, explaining_file_errors
+
+CTRL_C = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,16 +22,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             return dispatch(arguments, terminal)
         except (SegpilotError, Interrupted) as error:
+            if getattr(arguments, "debug", False) and error.__cause__:
+                traceback.print_exception(error.__cause__)
             terminal.error(str(error))
             return error.exit_status
-        except OSError as error:
-            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-            advice = " Free some space and run again; what was saved before is whole." * full
-            terminal.error(f"{error.filename or 'A file'}: {error.strerror or error}.{advice}")
-            return 1
         except KeyboardInterrupt:
-            return 130
+            return CTRL_C
 
 
 def dispatch(arguments: Namespace, terminal: Terminal) -> int:
-    return importlib.import_module(f"segpilot.cli.{arguments.command}").run(arguments, terminal)
+    # A command's module is imported only now, so that --help answers at once.
+    module = importlib.import_module(f"segpilot.cli.{arguments.command.replace('-', '_')}")
+    with explaining_file_errors():
+        return module.run(arguments, terminal)

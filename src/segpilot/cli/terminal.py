@@ -10,8 +10,9 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rich import box, progress
+from rich import box
 from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -25,30 +26,42 @@ def _plain(text: object, style: str = "") -> Text:
 
 
 class Terminal(logging.Handler):
+    """Within `with`, it also shows what segpilot logs."""
+
     def __enter__(self) -> "Terminal":
         self._quiet = os.environ.get("RANK", "0") != "0"  # under torchrun, one rank speaks
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # names in any script, under any locale
-        self._out, self._err = Console(quiet=self._quiet), Console(stderr=True)
+        self._out = Console(quiet=self._quiet)
+        self._err = Console(stderr=True)
         if not self._out.is_terminal:
             self._out.width = 200  # a log file has no edge to fold at
-        self._bar: progress.Progress | None = None
+        self._bar: Progress | None = None
         self._last_line = time.monotonic()
-        logging.getLogger("segpilot").addHandler(self)
-        logging.getLogger("segpilot").setLevel(logging.INFO)
-        logging.raiseExceptions = False  # a full disk is reported once, by the save that fails
+
+        logger = logging.getLogger("segpilot")
+        self._level_before = logger.level
+        self._hook_before = threading.excepthook
+        logger.addHandler(self)
+        logger.setLevel(logging.INFO)
         threading.excepthook = _unless_disk_trouble
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._end_bar()
-        logging.getLogger("segpilot").removeHandler(self)
+        logger = logging.getLogger("segpilot")
+        logger.removeHandler(self)
+        logger.setLevel(self._level_before)
+        threading.excepthook = self._hook_before
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.say(record.getMessage(), record.levelname.lower() if record.levelno > logging.INFO else "")
+        severity = record.levelname.lower() if record.levelno > logging.INFO else ""
+        self.say(record.getMessage(), severity)
 
     def say(self, text: str = "", severity: str = "", code: str = "") -> None:
-        head = _plain(f"{severity} {code}".strip() + ": ", _STYLES[severity]) if severity else Text()
+        head = Text()
+        if severity:
+            head = _plain(f"{severity} {code}".strip() + ": ", _STYLES[severity])
         self._out.print(Text.assemble(head, _plain(text)), soft_wrap=True)
 
     def error(self, text: str) -> None:
@@ -67,18 +80,26 @@ class Terminal(logging.Handler):
         if done >= 1:
             self._end_bar()
         elif self._out.is_terminal and not self._quiet:
-            if self._bar is None:
-                name, note = (
-                    progress.TextColumn(f"{{task.{f}}}", markup=False) for f in ("description", "fields[note]")
-                )
-                columns = name, progress.BarColumn(), progress.TimeRemainingColumn(), "left", note
-                self._bar = progress.Progress(*columns, console=self._out, transient=True, refresh_per_second=2)
-                self._bar.add_task(task, total=1, note="")
-                self._bar.start()
-            self._bar.update(self._bar.task_ids[0], description=task, completed=done, note=_plain(detail).plain)
+            bar = self._bar or self._start_bar()
+            bar.update(bar.task_ids[0], description=task, completed=done, note=_plain(detail).plain)
         elif time.monotonic() - self._last_line > LOG_FILE_SECONDS:
             self._last_line = time.monotonic()
             self.say(f"{task}: {done:.0%}, {detail}")
+
+    def _start_bar(self) -> Progress:
+        self._bar = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TimeRemainingColumn(),
+            "left",
+            TextColumn("{task.fields[note]}", markup=False),
+            console=self._out,
+            transient=True,
+            refresh_per_second=2,
+        )
+        self._bar.add_task("", total=1, note="")
+        self._bar.start()
+        return self._bar
 
     def _end_bar(self) -> None:
         if self._bar:

@@ -53,7 +53,7 @@ def _network_conflicts(config: Config) -> Iterator[Problem]:
     known = known_network(config)
     if arguments.get("spatial_dims", 3) != 3:
         yield Problem(("model", "spatial_dims"), "segpilot trains in 3D only.")
-    if config.train.short_axis_first and not getattr(known, "convolutional", False):
+    if config.train.short_axis_first and not (known and known.convolutional):
         yield Problem(("train", "short_axis_first"), f"this is for the built-in convolutional networks, not {name}.")
     if known is None:
         if name.islower() and not is_import_path(name):

@@ -3,7 +3,7 @@
 import fnmatch
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,16 @@ class Resolved:
     sliding_window: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class Derived:
+    """One derived argument, on its way from a key of the config to what receives it."""
+
+    source: str
+    name: str
+    value: Any
+    receiver: str
+
+
 def resolve(config: Config) -> Resolved:
     num_classes = config.num_classes
     return Resolved(
@@ -67,6 +77,32 @@ def _network_arguments(config: Config) -> dict[str, Any]:
     if known is NETWORKS["dynunet"] and (spacing or "strides" in config.model.arguments):
         arguments |= dynunet_shape(config.patch_size, spacing or (1, 1, 1), config.model.arguments)
     return arguments
+
+
+def derived_values(config: Config, **arrived: dict[str, Any]) -> list[Derived]:
+    """Where each fact goes, for `train --dry-run`. `arrived` replaces fields of `Resolved` by what was really taken."""
+    resolved = replace(resolve(config), **arrived)
+    receivers = {
+        f"model ({config.model.name})": resolved.network,
+        f"loss ({config.loss.name})": resolved.loss,
+        "AsDiscrete for predictions": resolved.post_prediction,
+        "AsDiscrete for labels": resolved.post_label,
+        "CheckLabelsd": resolved.check_labels,
+        "the training crop": resolved.crop,
+        "the sliding window": resolved.sliding_window,
+    }
+    sources = SOURCE_OF | {"patch_size": "patch_size", "strides": "patch_size and preprocess.spacing"}
+    sources |= dict.fromkeys(["softmax", "use_softmax", "sigmoid", "to_onehot_y"], "train_on")
+    sources["ignore_index"] = "labels.ignore"
+    if config.train_on == "regions":
+        sources["out_channels"] = "regions"
+
+    values = []
+    for receiver, arguments in receivers.items():
+        for name, value in arguments.items():
+            if name in sources:
+                values.append(Derived(sources[name], name, value, receiver))
+    return sorted(values, key=lambda derived: derived.source)
 
 
 def output_channels(config: Config) -> int:

@@ -8,8 +8,13 @@ import yaml
 
 from segpilot.errors import ConfigError
 
-MAX_BYTES, MAX_DEPTH, MAX_VALUES = 256 * 1024, 20, 50_000
-Key = tuple[Any, ...]
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 20
+MAX_VALUES = 50_000
+
+Key = tuple[Any, ...]  # as ("augment", 0, "prob")
+
+_PLAIN_TAGS = {"map", "seq", "str", "int", "float", "bool", "null", "timestamp"}
 _EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 _DECIMAL = re.compile(r"[-+]?((0|[1-9]\d*)|[1-9]\d{0,2}(_\d{3})+|\d*\.\d*([eE][-+]\d+)?|\.inf|\.nan)", re.I)
 _OWN_SPELLING = {"regions", "class_names", "model", "loss", "optimizer"}  # their keys are not ours
@@ -42,29 +47,39 @@ class Document:
             raise ConfigError(f"{source}: not valid YAML: {error}") from error
 
     def _place(self, node: yaml.Node) -> str:
-        return self.source if self.source.startswith("--") else f"{self.source}:{node.start_mark.line + 1}"
+        if self.source.startswith("--"):  # a flag has no lines
+            return self.source
+        return f"{self.source}:{node.start_mark.line + 1}"
 
     def _convert(self, node: yaml.Node, key: Key, depth: int) -> Any:
         self._values += 1
         if depth > MAX_DEPTH or self._values > MAX_VALUES:
             raise ConfigError(f"{self._place(node)}: over the limit of {MAX_DEPTH} levels or {MAX_VALUES:,} values")
-        if node.tag.rpartition(":")[2] not in {"map", "seq", "str", "int", "float", "bool", "null", "timestamp"}:
+        if node.tag.rpartition(":")[2] not in _PLAIN_TAGS:
             raise ConfigError(f"{self._place(node)}: {dotted(key)}: only plain values are read, not {node.tag}")
         if isinstance(node, yaml.ScalarNode):
             return _scalar(node)
         if isinstance(node, yaml.SequenceNode):
-            self.places |= {(*key, index): self._place(item) for index, item in enumerate(node.value)}
-            return [self._convert(item, (*key, index), depth + 1) for index, item in enumerate(node.value)]
+            return self._sequence(node, key, depth)
         return self._mapping(node, key, depth)
+
+    def _sequence(self, node: yaml.Node, key: Key, depth: int) -> list[Any]:
+        items = []
+        for index, item in enumerate(node.value):
+            self.places[*key, index] = self._place(item)
+            items.append(self._convert(item, (*key, index), depth + 1))
+        return items
 
     def _mapping(self, node: yaml.Node, key: Key, depth: int) -> dict[Any, Any]:
         merged: dict[Any, Any] = {}
         own: dict[Any, Any] = {}
         for name_node, value_node in node.value:
-            if name_node.tag.endswith(":merge"):
+            if name_node.tag.endswith(":merge"):  # as in `<<: *defaults`
                 bases = self._convert(value_node, key, depth + 1)
                 for base in bases if isinstance(bases, list) else [bases]:
-                    merged = dict(base or {}) | merged
+                    if not isinstance(base, dict | None):
+                        raise ConfigError(f"{self._place(name_node)}: {dotted(key)}: << takes keys and values")
+                    merged = (base or {}) | merged
                 continue
             if not isinstance(name_node, yaml.ScalarNode):
                 raise ConfigError(
@@ -83,8 +98,11 @@ class Document:
 
 def spelled(parent: Key, name: Any) -> Any:
     """Our own keys are read in any letter case."""
-    ours = not parent or (len(parent) == 1 and parent[0] not in _OWN_SPELLING)
-    return name.lower() if isinstance(name, str) and (ours or name == "Name") else name
+    is_top_level = not parent
+    is_in_our_section = len(parent) == 1 and parent[0] not in _OWN_SPELLING
+    if isinstance(name, str) and (is_top_level or is_in_our_section or name == "Name"):
+        return name.lower()
+    return name
 
 
 def _scalar(node: yaml.ScalarNode) -> Any:
@@ -123,16 +141,22 @@ class Entry(NamedTuple):
 def commented(entries: dict[str, Entry]) -> str:
     """A config from entries by key or section.key, each under its reason as a comment."""
     sections: dict[str, list[str]] = {}
-    for key, (value, reason) in entries.items():
+    for key, entry in entries.items():
         section, _, name = key.partition(".")
-        lines = sections.setdefault(section, [f"{section}:"] if name else [])
-        indent = "  " if name else ""
-        lines += [f"{indent}# {line}" for line in textwrap.wrap(_printable(reason), 100)]
-        if isinstance(value, list) and value and isinstance(value[0], dict):
-            lines += [f"{indent}{name or section}:", *(f"{indent}  - {inline(item)}" for item in value)]
-        else:
-            lines.append(f"{indent}{name or section}: {inline(value)}")
+        if not name:
+            sections.setdefault(section, []).extend(_lines(section, entry))
+            continue
+        lines = sections.setdefault(section, [f"{section}:"])
+        lines += [f"  {line}" for line in _lines(name, entry)]
     return "\n\n".join("\n".join(lines) for lines in sections.values()) + "\n"
+
+
+def _lines(name: str, entry: Entry) -> list[str]:
+    lines = [f"# {line}" for line in textwrap.wrap(_printable(entry.reason), 100)]
+    value = entry.value
+    if isinstance(value, list) and value and isinstance(value[0], dict):  # transforms, one to a line
+        return [*lines, f"{name}:", *(f"  - {inline(item)}" for item in value)]
+    return [*lines, f"{name}: {inline(value)}"]
 
 
 def _printable(text: str) -> str:

@@ -11,11 +11,13 @@ from segpilot.config import Config
 from segpilot.config.networks import NETWORKS
 from segpilot.config.resolver import known_network, resolve
 from segpilot.errors import ConfigError
+from segpilot.modeling.axis_order import put_short_axis_first
 
 
 def network_class(config: Config) -> Any:
     known = known_network(config)
-    return components.find("model.name", known.monai_name if known else config.model.name, monai.networks.nets)
+    name = known.monai_name if known else config.model.name
+    return components.find("model.name", name, monai.networks.nets)
 
 
 def construct_network(config: Config) -> components.Built:
@@ -43,6 +45,8 @@ def place(network: torch.nn.Module, config: Config, device: torch.device) -> Non
     network.to(device)
     if device.type == "cpu" and known_network(config) is NETWORKS["unetr"]:
         network.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+    if device.type == "cpu" and config.train.short_axis_first:
+        put_short_axis_first(network, config.patch_size)
 
 
 class _Conv3d(torch.nn.Conv3d):
@@ -50,7 +54,7 @@ class _Conv3d(torch.nn.Conv3d):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         at_risk = self.training and input.is_cpu and torch.is_autocast_enabled("cpu")
-        if at_risk and any(n < k for n, k in zip(input.shape[-3:], self.kernel_size, strict=True)):
+        if at_risk and any(length < size for length, size in zip(input.shape[-3:], self.kernel_size, strict=True)):
             with torch.autocast("cpu", enabled=False):
                 return super().forward(input.float())
         return super().forward(input)

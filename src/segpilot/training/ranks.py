@@ -19,7 +19,7 @@ class Ranks:
 
     @classmethod
     def from_environment(cls) -> "Ranks":
-        return cls(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+        return cls(rank=int(os.environ.get("RANK", 0)), size=int(os.environ.get("WORLD_SIZE", 1)))
 
     @property
     def is_main(self) -> bool:
@@ -39,6 +39,23 @@ class Ranks:
         if self.size > 1:
             dist.all_reduce(values, dist.ReduceOp.MAX)
         return values.tolist()
+
+    def barrier(self) -> None:
+        self.highest(0)  # over gloo: torch's own barrier would go through the GPUs
+
+    def mean(self, value: torch.Tensor) -> torch.Tensor:
+        """Over all ranks. A GPU's tensor stays there, so the program doesn't wait for it."""
+        if self.size == 1:
+            return value
+        total = value.clone()
+        dist.all_reduce(total)
+        return total / self.size
+
+    def share_buffers(self, network: torch.nn.Module) -> None:
+        """Give every rank the main rank's buffers."""
+        if self.size > 1:
+            for buffer in network.buffers():
+                dist.broadcast(buffer, 0)
 
     def gather(self, items: list[Value]) -> list[Value]:
         """Every rank's items, on every rank."""

@@ -1,8 +1,10 @@
 """Ctrl-C, SIGTERM and SLURM's SIGUSR1."""
 
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from segpilot.errors import Interrupted
 
@@ -10,23 +12,33 @@ ADVICE = "Run the same command with --resume to go on."
 
 
 class StopSignals:
-    """Within `with`, a signal raises Interrupted; but while `deferred`, it only sets `received`."""
+    """Within `with`, a signal raises Interrupted; but while `deferred`, it only sets `received`.
+
+    Python lets only the main thread handle signals. In any other, this does nothing.
+    """
 
     def __init__(self) -> None:
-        self.received = self._deferred = False
+        self.received = False
+        self._deferred = False
+        self._previous_handlers: dict[int, Any] = {}
 
     def __enter__(self) -> "StopSignals":
-        numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
-        self._previous = {number: signal.signal(number, self._receive) for number in numbers}
+        if threading.current_thread() is not threading.main_thread():
+            return self
+        for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
+            number = getattr(signal, name, None)  # Windows has no SIGUSR1
+            if number and signal.getsignal(number) is not None:  # a handler from outside Python can't be put back
+                self._previous_handlers[number] = signal.signal(number, self._receive)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for number, handler in self._previous.items():
+        for number, handler in self._previous_handlers.items():
             signal.signal(number, handler)
 
     def _receive(self, *signal_and_frame: object) -> None:
-        first, self.received = not self.received, True
-        if first and not self._deferred:
+        is_first = not self.received
+        self.received = True
+        if is_first and not self._deferred:
             raise Interrupted(f"Interrupted. {ADVICE}")
 
     @contextmanager

@@ -1,55 +1,133 @@
-"""A few steps without a run folder: for --dry-run, and for `init --minutes`."""
+"""A few real steps of a config, without a run folder, to measure its time and memory for `init`."""
 
-import logging
+import math
+import statistics
+import tempfile
 import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
 
 import torch
 
 from segpilot.config import Config
 from segpilot.errors import SegpilotError
-from segpilot.inference.sliding_window import stitched_scores
-from segpilot.modeling.devices import Runtime
-from segpilot.modeling.post import PostTransforms
-from segpilot.preflight.run import Report
-from segpilot.progress import silent
-from segpilot.training.loop import train_step
-from segpilot.training.run import cache_cases, cases_by_part
-from segpilot.training.state import State
+from segpilot.inference.sliding_window import logit_slabs
+from segpilot.modeling.devices import Runtime, is_out_of_memory
+from segpilot.planning.timing import Measurement, count_windows
+from segpilot.preflight.survey import Survey
+from segpilot.training.run import running_on
+from segpilot.training.trainer import Trainer
 from segpilot.transforms.batches import Batch, Batches
+from segpilot.transforms.cache import CachedCase, cached
 
-log = logging.getLogger(__name__)
+CASES = 3
+WARM_UP_CALLS = 2  # the first calls choose kernels and allocate memory
+SECONDS = 2.0  # for timing the steps, and half as much for the windows
+MOST_CALLS = 50
 
 
-def dry_run(report: Report) -> None:
-    """One training step and one validation window, on real cases."""
-    config, (training, validation) = report.config, cases_by_part(report)
+def measure(config: Config, survey: Survey) -> Measurement:
+    """Time preprocessing, training steps and prediction on this machine, with a few training cases of usual size.
+
+    Args:
+        config: The config to try.
+        survey: The data set's facts. Its spacing and its network needn't be the config's.
+
+    Example:
+        report = check(load_config("configs/mine.yaml"))
+        measure(report.config, report.survey).peak_gb
+    """
     runtime = Runtime.choose(config)
-    with runtime.explaining_failures():
-        state = State(config, runtime)
-        first, held_out = cache_cases([training[0], validation[0]], config, silent)
-        batch = Batches(config, [first], runtime.device, debug=True)[0]
-        loss = train_step(state, [batch])
-        if not loss.isfinite():
-            raise SegpilotError(f"The loss on {first.name} is {loss.item()}. Check the loss and your transforms.")
-        log.info("One training step on %s: images %s, loss %.3f.", runtime, list(batch.image.shape), loss.item())
-        window = (slice(None), *(slice(size) for size in config.patch_size))
-        image, label = (torch.from_numpy(held_out.array(key))[window] for key in ("image", "label"))
-        scores = stitched_scores(state.model.eval(), image, config, runtime)
-        counts = PostTransforms(config).overlap(scores, label)
-        log.info("One validation window: scores %s. Foreground classes scored: %d.", list(scores.shape), len(counts))
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache_dir:
+        # The survey's `labels` and names are those that the data set has completed.
+        completed = {"labels": survey.config.labels, "class_names": survey.config.class_names}
+        config = config.model_copy(update={"cache_dir": cache_dir, **completed})
+        try:
+            with running_on(runtime):
+                return _measure(config, survey, runtime)
+        except SegpilotError as error:
+            if error.__cause__ and is_out_of_memory(error.__cause__):
+                return Measurement(math.inf)
+            raise
+        finally:
+            if runtime.device.type == "cuda":
+                torch.cuda.empty_cache()
 
 
-def seconds_per_step(config: Config) -> float:
-    """On this machine, with noise for images. Infinite if a step doesn't fit in memory."""
-    runtime, shape = (Runtime.choose(config), (config.train.batch_size, len(config.data.modality), *config.patch_size))
-    batch = Batch(torch.randn(shape), torch.randint(config.num_classes, (shape[0], 1, *shape[2:])), [])
-    state, times = State(config, runtime), list[float]()
-    try:
-        with runtime.explaining_failures():
-            while len(times) < 2 or (len(times) < 8 and sum(times[1:]) < 2):
-                started = time.monotonic()
-                train_step(state, [batch]).item()
-                times.append(time.monotonic() - started)
-    except SegpilotError:
-        return float("inf")
-    return min(times)
+def _measure(config: Config, survey: Survey, runtime: Runtime) -> Measurement:
+    cases, preprocess_seconds = _cache_usual_cases(config, survey)
+    trainer = Trainer(config, runtime)
+    with closing(Batches(config, cases, runtime.device).starting_at(0)) as stream:
+        step_seconds = _time_steps(trainer, stream)
+    peak_gb = None
+    if runtime.device.type == "cuda":
+        peak_gb = torch.cuda.max_memory_reserved(runtime.device) / 1e9
+    return Measurement(step_seconds, _time_window(trainer), preprocess_seconds, peak_gb)
+
+
+def _cache_usual_cases(config: Config, survey: Survey) -> tuple[list[CachedCase], float]:
+    """The training cases nearest the median size that can be read, and the seconds that one takes."""
+    training = [scanned for scanned in survey.labelled if scanned.case.part == "training"]
+    usual_voxels = statistics.median([math.prod(facts.target_shape) for _, facts in training] or [0])
+    training.sort(key=lambda scanned: abs(math.prod(scanned.facts.target_shape) - usual_voxels))
+    cases: list[CachedCase] = []
+    seconds = []
+    for case, facts in training:
+        started = time.perf_counter()
+        try:
+            cases.append(cached(case, facts.digests, config))
+        except SegpilotError:  # the preflight reports it
+            continue
+        seconds.append(time.perf_counter() - started)
+        if len(cases) == CASES:
+            break
+    if not cases:
+        raise SegpilotError(
+            f"No training case in {config.data.root} can be read, so none can be timed. Run `segpilot preflight` on "
+            "the folder, and cure its errors first."
+        )
+    return cases, statistics.median(seconds)
+
+
+def _time_steps(trainer: Trainer, stream: Iterator[Batch]) -> float:
+    device = trainer.runtime.device
+    steps_a_call = 1 if device.type == "cpu" else 10  # as in training, a GPU is waited for only now and then
+
+    def steps() -> None:
+        for _ in range(steps_a_call):
+            loss = trainer.train_step([next(stream)])
+        loss.item()
+
+    if device.type == "cuda":
+        steps()  # cuDNN tries kernels here, with more workspace than any later step needs
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+    return _seconds_of(steps, SECONDS) / steps_a_call
+
+
+def _time_window(trainer: Trainer) -> float:
+    """With stitching and decoding, on a volume that makes one batch of windows."""
+    config = trainer.config
+    shape = list(config.patch_size)
+    longest = shape.index(max(shape))
+    stride = max(1, int(shape[longest] * (1 - config.inference.overlap)))
+    shape[longest] += stride * (config.inference.batch_size - 1)
+    shortest = shape.index(min(shape))
+    image = torch.randn(len(config.data.modality), *shape)
+    network = trainer.model.eval()
+
+    def predict() -> None:
+        for slab in logit_slabs(network, image, config, trainer.runtime, axis=shortest):
+            trainer.head.decode(slab.logits).cpu()
+
+    return _seconds_of(predict, SECONDS / 2) / count_windows(shape, config.patch_size, config.inference.overlap)
+
+
+def _seconds_of(work: Callable[[], None], budget: float) -> float:
+    """The mean time of a call after warming up. Of slow work, the second call alone is timed."""
+    seconds: list[float] = []
+    while len(seconds) < 2 or (sum(seconds[1:]) < budget and len(seconds) < MOST_CALLS):
+        started = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - started)
+    return statistics.mean(seconds[WARM_UP_CALLS:] or seconds[-1:])

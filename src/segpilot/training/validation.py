@@ -6,51 +6,83 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from segpilot.blame import explaining
+from segpilot.config import Config
 from segpilot.evaluation.metrics import dice
-from segpilot.evaluation.summary import mean
-from segpilot.inference.sliding_window import stitched_scores
-from segpilot.modeling.post import PostTransforms
-from segpilot.reports.pictures import View, busiest_voxel, views
+from segpilot.evaluation.statistics import mean
+from segpilot.inference.sliding_window import logit_slabs
+from segpilot.modeling.devices import Runtime
+from segpilot.modeling.heads import Head
 from segpilot.training.ranks import Ranks
-from segpilot.training.state import State
 from segpilot.transforms.cache import CachedCase
-from segpilot.volumes.grid import Grid
+
+
+@dataclass(frozen=True)
+class Example:
+    """One case to look at, as arrays of (x, y, z) on the resampled grid. The image is its first channel."""
+
+    image: np.ndarray
+    label: np.ndarray
+    prediction: np.ndarray
 
 
 @dataclass(frozen=True)
 class Validation:
-    mean_dice: float
-    class_dice: list[float | None]  # of the foreground classes
-    picture: list[View]  # of this rank's first case
+    """The Dice of each foreground class is a mean over cases. It is None for a class that no mask holds."""
+
+    class_names: list[str]
+    class_dice: list[float | None]
+    example: Example | None  # the first case; only the main rank has it
+
+    @property
+    def mean_dice(self) -> float:
+        return mean(self.class_dice) or 0.0
+
+    @property
+    def dice_by_name(self) -> dict[str, float]:
+        pairs = zip(self.class_names, self.class_dice, strict=True)
+        return {name: value for name, value in pairs if value is not None}
+
+    def scalars(self) -> dict[str, float]:
+        """By TensorBoard's tags."""
+        by_class = {f"dice/{name}": value for name, value in self.dice_by_name.items()}
+        return {"validation/mean dice": self.mean_dice, **by_class}
 
 
 def validate(
-    state: State, cases: Sequence[CachedCase], ranks: Ranks, go_on: Callable[[int], bool] = lambda index: True
+    network: torch.nn.Module,
+    head: Head,
+    cases: Sequence[CachedCase],
+    config: Config,
+    runtime: Runtime,
+    ranks: Ranks,
+    may_start: Callable[[int], bool] = lambda index: True,
 ) -> Validation | None:
-    """Each case counts once, however unevenly the ranks share them. None if `go_on` said no before a case."""
-    post, scored, picture = PostTransforms(state.config), [], []
-    state.model.eval()
-    for buffer in state.model.buffers() if ranks.size > 1 else ():
-        torch.distributed.broadcast(buffer, 0)  # batch norm's statistics differ between ranks
+    """Each case counts once, however unevenly the ranks share them. None if `may_start` said no before a case."""
+    network.eval()
+    ranks.share_buffers(network)  # batch norm's statistics differ between the ranks
+
+    dice_by_case = []
+    example = None
     for index in range(ranks.rank, len(cases), ranks.size):
-        if not go_on(index):
+        if not may_start(index):
             break
-        image, label = (torch.from_numpy(cases[index].array(key)) for key in ("image", "label"))
-        scores = stitched_scores(state.model, image, state.config, state.runtime)
-        scored.append((index, [dice(*counts) for counts in post.overlap(scores, label).tolist()]))
+        case = cases[index]
+        image = torch.from_numpy(case.array("image"))
+        label = torch.from_numpy(case.array("label"))
         if index == 0:
-            picture = _picture(state, image[0].numpy(), label[0].numpy(), scores)
-        del scores  # before the next case's are made
-    scored = sorted(ranks.gather(scored))
-    if len(scored) < len(cases):
+            example = Example(image[0].numpy(), label[0].numpy(), np.zeros(case.shape, np.int16))
+
+        counts = torch.zeros(config.num_classes - 1, 3, dtype=torch.long)
+        with explaining("model", "the network failed in validation"):
+            for slab in logit_slabs(network, image, config, runtime):
+                counts += head.overlap(slab.logits, label[slab.index], case.name)
+                if index == 0 and example:
+                    example.prediction[slab.index] = head.decode(slab.logits).cpu().numpy()
+        dice_by_case.append((index, [dice(*class_counts) for class_counts in counts.tolist()]))
+
+    rows = [row for _, row in sorted(ranks.gather(dice_by_case))]
+    if len(rows) < len(cases):
         return None
-    by_class = [mean(column) for column in zip(*(row for _, row in scored), strict=True)]
-    return Validation(mean(by_class) or 0.0, by_class, picture)
-
-
-def _picture(state: State, image: np.ndarray, label: np.ndarray, scores: torch.Tensor) -> list[View]:
-    grid = Grid(label.shape, np.diag([*(state.config.preprocess.spacing or (1, 1, 1)), 1]))
-    spot, predicted = busiest_voxel(label > 0), np.zeros_like(label)
-    for axis, index in enumerate(spot):  # only the three planes that are shown
-        np.moveaxis(predicted, axis, 0)[index] = scores.select(axis + 1, index).argmax(0).cpu().numpy()
-    return views(grid, spot, image, predicted, label)
+    class_dice = [mean(column) for column in zip(*rows, strict=True)]
+    return Validation(config.names[1:], class_dice, example)

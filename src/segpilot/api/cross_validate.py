@@ -1,0 +1,143 @@
+"""segpilot.cross_validate"""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from segpilot.api.train import as_config, train
+from segpilot.config import Config, load_config
+from segpilot.config.changes import changes
+from segpilot.config.loading import config_files
+from segpilot.config.resolver import run_folder
+from segpilot.datasets.layouts import dataset_files, read_dataset
+from segpilot.datasets.splits import fold_count
+from segpilot.errors import ConfigError, SegpilotError, explaining_file_errors
+from segpilot.evaluation.runs import pool
+from segpilot.evaluation.scores import Scores
+from segpilot.files import write_json
+from segpilot.guard import Guard, holds_a_run
+from segpilot.preflight import Report, check
+from segpilot.progress import Progress, silent
+
+if TYPE_CHECKING:
+    from segpilot.training.callbacks import Callback
+
+POOLED_NAME = "cross-validation"
+# Folds may differ in these, which say where and how fast a fold ran, or are chosen for each fold.
+_FREE_KEYS = (
+    "run_dir",
+    "cache_dir",
+    "device",
+    "callbacks",
+    "preflight",
+    "train.loader_threads",
+    "train.save_every_minutes",
+    "data.root",
+    "data.fold",
+)
+# The preflight fills these in where the config leaves them out.
+_COMPLETED_KEYS = ("class_names", "regions", "labels", "preprocess.spacing")
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class CrossValidation:
+    """`scores` has every case once, as the fold that didn't train on it predicted it."""
+
+    folder: Path
+    folds: list[Path]
+    scores: Scores
+
+
+@explaining_file_errors()
+def cross_validate(
+    config: str | Path | Config,
+    overrides: Sequence[str] = (),
+    *,
+    callbacks: Sequence["Callback"] = (),
+    progress: Progress = silent,
+    on_preflight: Callable[[Report], None] | None = None,
+) -> CrossValidation:
+    """Train each fold that is missing, resume those that are unfinished, and pool their scores.
+
+    The arguments are those of `segpilot.train`. The pooled scores are written to cross-validation.json and
+    cross-validation.html in `run_dir`.
+
+    Example:
+        result = segpilot.cross_validate("configs/mine.yaml")
+        ensemble = segpilot.Predictor.load(result.folds)
+    """
+    from segpilot.reports.scores_page import write_scores_page  # matplotlib is slow to import
+
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise ConfigError("cross-validate runs in one process. Under torchrun, train each fold with --set data.fold=K.")
+    settings = as_config(config, [*overrides, "data.fold=0"])
+    root = Path(settings.run_dir)
+    scores_file = root / f"{POOLED_NAME}.json"
+    page_file = root / f"{POOLED_NAME}.html"
+    if holds_a_run(root):
+        raise ConfigError(f"run_dir: {root} holds a single run. Give the folds a folder with --set run_dir=ANOTHER.")
+    guard = Guard([] if isinstance(config, Config) else config_files(config))
+    guard.protect(dataset_files(settings), "a file of the data set")
+    guard.check(scores_file, "run_dir")
+    guard.check(page_file, "run_dir")
+
+    count = fold_count(read_dataset(settings), settings.data)
+    folds = [as_config(settings, [f"data.fold={number}", f"data.folds={max(count, 2)}"]) for number in range(count)]
+    missing = [fold for fold in folds if not _is_finished(fold)]
+    _check_all(missing, progress, on_preflight)
+    for fold in missing:
+        log.info("Fold %s of 0 to %d.", fold.data.fold, count - 1)
+        train(fold, resume=True, callbacks=callbacks, progress=progress, on_preflight=_show_errors(on_preflight))
+
+    folders = [run_folder(fold) for fold in folds]
+    scores = replace(pool(folders), step=None)
+    write_json(scores_file, scores.as_json())
+    write_scores_page(scores, page_file)
+    log.info("Pooled %d folds into %s and %s.", count, scores_file, page_file)
+    return CrossValidation(root, folders, scores)
+
+
+def _is_finished(fold: Config) -> bool:
+    """Raises a ConfigError for a fold that was finished with other settings, which must not be pooled."""
+    folder = run_folder(fold)
+    if not (folder / "metrics.json").exists():
+        return False
+    stored = load_config(folder / "config.yaml")
+    free_keys = list(_FREE_KEYS)
+    if fold.inference.choose_postprocessing:
+        free_keys.append("inference.keep_pieces")
+    for change in changes(stored, fold):
+        is_from_the_data = change.is_under(*_COMPLETED_KEYS) and not change.new
+        if not change.is_under(*free_keys) and not is_from_the_data:
+            raise ConfigError(
+                f"{folder} was trained with other settings, so it can't be pooled with new folds. {change}. "
+                "Undo that, or choose another run_dir."
+            )
+    log.info("Fold %s is finished.", fold.data.fold)
+    return True
+
+
+def _check_all(folds: list[Config], progress: Progress, on_preflight: Callable[[Report], None] | None) -> None:
+    """A leak in the last fold should not come to light after the others have trained for days."""
+    for index, fold in enumerate(folds):
+        if (run_folder(fold) / "last.pt").exists():
+            continue  # it has passed, and keeps its own split
+        report = check(fold, progress)
+        if on_preflight and (index == 0 or not report.ok):
+            on_preflight(report)
+        if not report.ok:
+            errors = [] if on_preflight else [item.message for item in report.findings if item.severity == "error"]
+            raise SegpilotError(
+                "\n".join([f"The preflight of fold {fold.data.fold} failed, so nothing was trained.", *errors])
+            )
+
+
+def _show_errors(on_preflight: Callable[[Report], None] | None) -> Callable[[Report], None] | None:
+    """The report has been shown once, and is shown again only if it has turned bad since."""
+    if on_preflight is None:
+        return None
+    return lambda report: None if report.ok else on_preflight(report)

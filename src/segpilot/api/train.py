@@ -1,0 +1,186 @@
+"""segpilot.train"""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from filelock import FileLock
+
+from segpilot.config import Config, load_config
+from segpilot.config.loading import config_files, make_config
+from segpilot.config.resolver import Derived, derived_values, run_folder
+from segpilot.datasets.layouts import dataset_files
+from segpilot.datasets.stored import StoredLayout
+from segpilot.errors import SegpilotError, explaining_file_errors
+from segpilot.evaluation.scores import Scores
+from segpilot.guard import RUN_FILES, Guard, holds_a_run
+from segpilot.preflight import Report, check
+from segpilot.progress import Progress, silent
+from segpilot.training.signals import StopSignals
+
+if TYPE_CHECKING:
+    from segpilot.training.callbacks import Callback
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run. `scores` are of its validation cases: None with `data.fold: all`, and on all ranks but 0."""
+
+    folder: Path
+    config: Config
+    scores: Scores | None
+
+
+@explaining_file_errors()
+def train(
+    config: str | Path | Config,
+    overrides: Sequence[str] = (),
+    *,
+    resume: bool = False,
+    callbacks: Sequence["Callback"] = (),
+    debug: bool = False,
+    progress: Progress = silent,
+    on_preflight: Callable[[Report], None] | None = None,
+) -> Run:
+    """Check the data, train, and score the validation cases.
+
+    Args:
+        config: A YAML file, or what `load_config` made of one.
+        overrides: Changes to it, each as 'key.path=value'.
+        resume: Go on from the run's last.pt, or start if there is none.
+        callbacks: Instances of `segpilot.Callback`, beside those that the config names.
+        debug: Check every batch's labels, also where that waits for the GPU.
+        progress: Called with a task's name, the share of it that is done, and a detail.
+        on_preflight: Called with the preflight's report. Without it, the warnings are logged.
+
+    Raises:
+        SegpilotError: For a fault in the config or in the data.
+        KeyboardInterrupt: After Ctrl-C, SIGTERM or SIGUSR1 in the main thread, once last.pt is saved.
+
+    Example:
+        run = segpilot.train("configs/mine.yaml", ["train.steps=200"])
+        print(run.folder, run.scores.mean_dice)
+    """
+    with StopSignals() as stop:
+        settings = as_config(config, overrides)
+        folder = run_folder(settings)
+        if resume and _is_config_of_its_folder(config, settings):
+            folder = Path(config).parent  # type: ignore[arg-type]
+            settings = _moved_to(folder, settings)
+        _guard_inputs(config, settings, folder, resume)
+
+        stored = None
+        if resume and (folder / "last.pt").exists():
+            settings, stored = _as_stored(folder, settings)
+        report = _preflight(settings, stored, progress, on_preflight)
+
+        # torch takes seconds to import, so a failed preflight doesn't wait for it.
+        from segpilot.training.data import TrainingData
+        from segpilot.training.run import run_training
+
+        scores = run_training(TrainingData.of(report), folder, resume, callbacks, stop, progress, debug)
+        return Run(folder, report.config, scores)
+
+
+@explaining_file_errors()
+def dry_run(
+    config: str | Path | Config,
+    overrides: Sequence[str] = (),
+    *,
+    progress: Progress = silent,
+    on_preflight: Callable[[Report], None] | None = None,
+    on_derived: Callable[[list[Derived]], None],
+) -> None:
+    """Check the data, tell `on_derived` where the derived values went, and try one step. No run is written."""
+    settings = as_config(config, overrides)
+    try:
+        report = _preflight(settings, None, progress, on_preflight)
+    except SegpilotError:
+        on_derived(derived_values(settings))  # nothing can be built yet, so these are the resolver's
+        raise
+
+    from segpilot.training.data import TrainingData
+    from segpilot.training.dry_run import arrived_values, try_one_step
+
+    on_derived(arrived_values(report.config))
+    try_one_step(TrainingData.of(report))
+
+
+def as_config(config: str | Path | Config, overrides: Sequence[str]) -> Config:
+    if isinstance(config, Config):
+        return make_config(config.plain(), "the config", overrides)
+    return load_config(config, overrides)
+
+
+def _is_config_of_its_folder(source: str | Path | Config, config: Config) -> bool:
+    """Whether `source` is the config.yaml that a run wrote, and no override sends the run elsewhere."""
+    if isinstance(source, Config) or Path(source).name != "config.yaml":
+        return False
+    return holds_a_run(Path(source).parent) and run_folder(load_config(source)) == run_folder(config)
+
+
+def _moved_to(folder: Path, config: Config) -> Config:
+    if run_folder(config).resolve() == folder.resolve():
+        return config
+    log.info("This run was started in %s, and goes on in %s.", run_folder(config), folder)
+    run_dir = folder if config.data.fold is None else folder.parent
+    return config.model_copy(update={"run_dir": str(run_dir)})
+
+
+def _guard_inputs(source: str | Path | Config, config: Config, folder: Path, resume: bool) -> None:
+    guard = Guard()
+    guard.check_folder(folder, "run_dir")
+    guard.check_folder(config.cache_dir, "cache_dir")
+    in_the_way = [file for pattern in RUN_FILES for file in folder.glob(pattern)]
+    if not in_the_way:
+        return
+
+    inputs = [] if isinstance(source, Config) else config_files(source)
+    if resume and holds_a_run(folder):  # a run may rewrite its own config.yaml
+        inputs = [file for file in inputs if file.resolve() != (folder / "config.yaml").resolve()]
+    guard.protect(inputs, "the config")
+    guard.protect(dataset_files(config), "a file of the data set")
+    for file in in_the_way:
+        guard.check(file, "run_dir")
+
+
+def _as_stored(folder: Path, config: Config) -> tuple[Config, StoredLayout | None]:
+    """A run goes on with its own spacing, split and channel order, whatever this release would choose."""
+    from segpilot.modeling.checkpoints import read_checkpoint
+    from segpilot.training.resume import stored_layout, with_stored_spacing
+
+    checkpoint = read_checkpoint(folder)
+    return with_stored_spacing(config, checkpoint), stored_layout(config, checkpoint)
+
+
+def _preflight(
+    config: Config,
+    stored: StoredLayout | None,
+    progress: Progress,
+    on_preflight: Callable[[Report], None] | None,
+) -> Report:
+    # Under torchrun one rank reads the files, and the others find its facts in the cache.
+    one_rank_at_a_time = FileLock(Path(config.cache_dir, ".preflight.lock")) if "RANK" in os.environ else nullcontext()
+    with one_rank_at_a_time:
+        report = check(config, progress, stored)
+
+    lines = ["The preflight failed, so nothing was trained."]
+    if on_preflight:
+        on_preflight(report)
+    else:
+        for finding in report.findings:
+            if finding.severity == "warning":
+                log.warning("%s: %s", finding.code, finding.message)
+            elif finding.severity == "error":
+                lines.append(f"{finding.code}: {finding.message}")
+    if report.ok:
+        return report
+    if any(finding.fix for finding in report.findings):
+        lines.append("`segpilot preflight --write-fix F` writes the cures into a config.")
+    raise SegpilotError("\n".join(lines))
