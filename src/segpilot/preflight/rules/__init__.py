@@ -72,6 +72,3 @@ def image_findings(case: Case, facts: CaseFacts, config: Config, rules: Sequence
     survey = Survey(config, Dataset([]), [Scanned(case, facts)])
     findings = [finding for check in rules for finding in check(survey)]
     return [finding for finding in findings if finding.severity != "note"]
-
-
-IMAGE_RULES = all_rules(["image"])
