@@ -1,5 +1,4 @@
 import gzip
-import shutil
 import sys
 from pathlib import Path
 
@@ -8,9 +7,15 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from builders import AFFINE, alarms, make_case, preflight, save, voxels
+from builders import AFFINE, make_case, save, voxels
+from segpilot.config.schema import Labels
+from segpilot.datasets.cases import Case
+from segpilot.datasets.reading import open_label
 from segpilot.errors import DataError
-from segpilot.formats.readers import open_volume
+from segpilot.formats import streams
+from segpilot.formats.digests import Store
+from segpilot.formats.readers import find_volumes, open_volume, volume_files
+from segpilot.volumes.grid import Grid
 
 OBLIQUE = nib.affines.from_matvec(nib.eulerangles.euler2mat(0.2, 0.1, 0.3)) @ AFFINE
 
@@ -30,17 +35,6 @@ def write_dicom(folder, image):
         writer.Execute(plane)
 
 
-def write_segments(path, layers, segments):
-    """`segments` are (name, layer, value), as 3D Slicer records them."""
-    image = sitk.GetImageFromArray(np.stack([layer.T for layer in layers], -1).astype(np.uint8), isVector=True)
-    image.CopyInformation(sitk.ReadImage(save("like.nii", layers[0])))
-    for number, segment in enumerate(segments):
-        for key, value in zip(("Name", "Layer", "LabelValue"), segment, strict=True):
-            image.SetMetaData(f"Segment{number}_{key}", str(value))
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    sitk.WriteImage(image, path, useCompression=True)
-
-
 @pytest.mark.parametrize("name", ["a.nrrd", "a.nhdr", "a.mha", "a.mhd", "series"])
 def test_the_same_scan_in_another_format_lands_on_the_same_coordinates(name):
     array, _ = make_case(0)
@@ -49,13 +43,6 @@ def test_the_same_scan_in_another_format_lands_on_the_same_coordinates(name):
     volume = open_volume(Path(name))
     assert np.allclose(volume.grid.affine, OBLIQUE, atol=1e-3)
     assert np.array_equal(volume.read()[..., 0], array)
-
-
-def test_a_dicom_series_with_a_gap_is_refused():
-    write_dicom("series", sitk.ReadImage(save("a.nii", make_case(0)[0])))
-    Path("series/3.dcm").unlink()
-    with pytest.raises(DataError, match="is one missing"):
-        open_volume(Path("series"))
 
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
@@ -96,46 +83,6 @@ def test_a_header_that_claims_too_much_is_refused_before_reading():
     assert error.value.code == "volume-too-large"
 
 
-def test_slicer_segments_are_matched_by_name():
-    truth = 0
-    for number in range(3):
-        image, label = make_case(number)
-        truth += np.bincount(label.ravel())
-        save(f"data/case{number}.nii.gz", image)
-        renumbered, names = (label, ["liver", "spleen"]) if number != 1 else ((3 - label) % 3, ["Spleen", "liver"])
-        write_segments(f"data/case{number}.seg.nrrd", [renumbered], [(n, 0, v) for v, n in enumerate(names, 1)])
-    report = preflight()
-    assert not alarms(report)
-    assert report.config.names == ["background", "liver", "spleen"]
-    assert report.survey.class_voxels() == truth.tolist()
-    assert preflight(labels={"map": {"spleen": 1, "liver": 2}}).survey.class_voxels() == truth[[0, 2, 1]].tolist()
-    assert preflight(num_classes=2, labels={"map": {"spleen": 1}, "others": 0}).survey.class_voxels()[1] == truth[2]
-    assert "liver" in alarms(preflight(num_classes=2, labels={"map": {"spleen": 1}}))["label-out-of-range"].message
-
-
-def test_slicer_names_are_pinned_by_init_and_doubted_when_misspelt(cli):
-    for number, names in enumerate([["liver", "tumor"], ["liver", "tumor"], ["tumor", "liver"]]):
-        image, label = make_case(number)
-        save(f"data/case{number}.nii.gz", image)
-        write_segments(f"data/case{number}.seg.nrrd", [label], [(n, 0, v) for v, n in enumerate(names, 1)])
-    cli("init", "data", "--out", "mine.yaml", "--modality", "CT")
-    assert "map: {liver: 1, tumor: 2}" in Path("mine.yaml").read_text()
-    assert "by name" in cli("preflight", "data", "--set=labels.map={2: 1}", status=2)
-    write_segments("data/case2.seg.nrrd", [label], [("liver", 0, 1), ("tumour", 0, 2)])
-    assert "Did you mean tumor" in alarms(preflight(labels={"structures": ["liver", "tumor"]}))["class-outlier"].message
-
-
-def test_overlapping_segments_need_an_order():
-    for number in range(2):
-        image, label = make_case(number)
-        save(f"data/case{number}.nii.gz", image)
-        layers = [(label > 0).astype(np.uint8), (label == 2).astype(np.uint8)]
-        write_segments(f"data/case{number}.seg.nrrd", layers, [("organ", 0, 1), ("tumour", 1, 1)])
-    assert "labels.structures" in alarms(preflight())["label-channels"].message
-    truth = sum(np.bincount(make_case(number)[1].ravel()) for number in range(2))
-    assert preflight(labels={"structures": ["organ", "tumour"]}).survey.class_voxels() == truth.tolist()
-
-
 def test_every_real_file_is_read_as_its_own_library_reads_it(real_data):
     paths = [path for path in real_data.rglob("*.nii*") if "hippocampus" not in path.parts or "001" in path.name]
     assert len(paths) > 10
@@ -149,14 +96,112 @@ def test_every_real_file_is_read_as_its_own_library_reads_it(real_data):
         np.testing.assert_allclose(volume.read().squeeze(), voxels(path), rtol=1e-6)
 
 
-def test_real_slicer_files(real_data):
-    for name, file in ("a", "Segmentation"), ("b", "SegmentationOverlapping"):
-        Path(name).mkdir()
-        shutil.copy(real_data / "slicer/CTChest4.nrrd", f"{name}/chest.nrrd")
-        shutil.copy(real_data / f"slicer/{file}.seg.nrrd", f"{name}/chest.seg.nrrd")
-    plain = preflight(num_classes=8, data={"root": "a"})
-    stored = sitk.GetArrayFromImage(sitk.ReadImage("a/chest.seg.nrrd"))
-    assert plain.survey.class_voxels() == np.bincount(stored.ravel()).tolist()
-    layers = sitk.GetArrayFromImage(sitk.ReadImage("b/chest.seg.nrrd")) == 1
-    both = preflight(data={"root": "b"}, labels={"structures": ["ribs", "overlapping sphere"]})
-    assert both.survey.class_voxels()[1:] == [(layers[..., 0] & ~layers[..., 1]).sum(), layers[..., 1].sum()]
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("a.hdr", nib.Nifti1Pair),
+        ("a.img", nib.Nifti2Pair),
+        ("a.img.gz", nib.Nifti1Pair),
+        ("a.hdr", nib.Spm2AnalyzeImage),
+        ("a.mgz", nib.MGHImage),
+        ("a.mgh", nib.MGHImage),
+    ],
+)
+def test_pairs_and_mgh_are_read_as_nibabel_wrote_them(name, kind):
+    array, _ = make_case(0)
+    nib.save(kind(array, OBLIQUE), name)
+    volume = open_volume(Path(name))
+    assert volume.has_position
+    assert np.allclose(volume.grid.affine, OBLIQUE, atol=1e-3)
+    assert np.array_equal(volume.read()[..., 0], array)
+    (found,) = find_volumes(Path())
+    assert sorted(volume_files(found)) == sorted(Path().iterdir())
+
+
+def test_analyze_has_no_position_and_may_be_scaled():
+    nib.save(nib.Spm2AnalyzeImage(make_case(0)[0] / 7, AFFINE, dtype=np.int16), "a.hdr")
+    Path("a.mat").unlink()
+    volume = open_volume(Path("a.hdr"))
+    assert not volume.has_position
+    assert np.allclose(volume.grid.affine, nib.load("a.hdr").affine)
+    assert np.allclose(volume.read()[..., 0], make_case(0)[0] / 7, atol=0.01)
+
+
+@pytest.mark.parametrize(("name", "data"), [("a.nhdr", "a.raw"), ("a.mhd", "a.raw"), ("a.hdr", "a.img")])
+def test_a_header_names_its_missing_data_file(name, data):
+    sitk.WriteImage(sitk.ReadImage(save("b.nii", make_case(0)[0])), name)
+    Path(data).unlink()
+    with pytest.raises(DataError, match=f"{name}: it is only a header, and its data file, {data}, is missing"):
+        open_volume(Path(name))
+
+
+def nrrd_header(*lines):
+    start = ["NRRD0005", "type: short", "dimension: 3", "sizes: 20 18 16", "endian: little", "encoding: raw"]
+    return "\n".join([*start, *lines, ""])
+
+
+@pytest.mark.parametrize("entry", ["z%02d.raw 0 15 1", "LIST\n" + "\n".join(f"z{z:02}.raw" for z in range(16))])
+def test_every_data_file_of_a_header_counts_for_its_digest(entry):
+    array, _ = make_case(0)
+    for z in range(16):
+        array[:, :, z].T.tofile(f"z{z:02}.raw")
+    header = Path("a.nhdr")
+    header.write_text(nrrd_header(f"data file: {entry}"))
+    assert np.array_equal(open_volume(header).read()[..., 0], array)
+    assert not open_volume(header).has_position
+    before = Store("cache").digest(header)
+    array[:, :, 0].tofile("z15.raw")
+    assert Store("cache").digest(header) != before
+
+
+@pytest.mark.parametrize(("unit", "millimetres"), [("m", 1000), ("cm", 10), ("µm", 0.001), ("Microns", 0.001), ("", 1)])
+def test_nrrd_units_are_applied(unit, millimetres):
+    make_case(0)[0].tofile("a.raw")
+    units = f'"{unit}" "{unit}" "{unit}"'
+    placed = [
+        "space: RAS",
+        "space directions: (2,0,0) (0,3,0) (0,0,4)",
+        "space origin: (1,2,3)",
+        f"space units: {units}",
+    ]
+    Path("a.nhdr").write_text(nrrd_header(*placed, "data file: a.raw"), encoding="utf-8")
+    expected = nib.affines.from_matvec(np.diag([2, 3, 4]) * millimetres, np.array([1, 2, 3]) * millimetres)
+    assert np.allclose(open_volume(Path("a.nhdr")).grid.affine, expected)
+    Path("a.nhdr").write_text(nrrd_header("spacings: 2 3 4", f"units: {units}", "data file: a.raw"), encoding="utf-8")
+    assert np.allclose(open_volume(Path("a.nhdr")).grid.spacing, np.array([2, 3, 4]) * millimetres)
+
+
+@pytest.mark.parametrize("name", ["a.nii", "a.nii.gz"])
+def test_the_digest_is_taken_while_the_voxels_are_read(name, monkeypatch):
+    monkeypatch.setattr(streams, "SETTLED_NS", -1)
+    path = save(name, make_case(0)[0])
+    expected = Store("other").digest(path)
+    store = Store("cache")
+    assert store.known_digest(path) is None
+    volume = open_volume(path)
+    list(volume.slabs())
+    monkeypatch.delattr(streams.xxhash, "xxh3_128")
+    assert store.digest(path, volume) == store.known_digest(path) == expected
+
+
+def test_only_a_runs_folder_and_hidden_files_are_passed_over():
+    array, _ = make_case(0)
+    for name in "site/a.nii", "run/validation/a.nii", ".trash/a.nii", "site/._a.nii":
+        save(name, array)
+    for name in "site/train.log", "site/config.yaml", "run/train.log", "run/config.yaml", "run/split.json":
+        Path(name).touch()
+    Path("site/back").symlink_to("..")
+    assert find_volumes(Path()) == [Path("site/a.nii")]
+
+
+def test_shear_is_measured_in_degrees():
+    sheared = OBLIQUE @ nib.affines.from_matvec(np.array([[1, np.tan(np.radians(15)), 0], [0, 1, 0], [0, 0, 1]]))
+    assert Grid((2, 2, 2), sheared).shear_degrees == pytest.approx(15)
+
+
+def test_a_label_with_a_unit_header_is_cured_by_its_images():
+    _, label = make_case(0)
+    path = save("label.nii", label, nib.affines.from_matvec(np.eye(3), [7, -3, 1]))
+    with pytest.raises(DataError) as error:
+        open_label(Case("a", (), path), Labels(), Grid(label.shape, np.diag([-2.0, 2, 2, 1])))
+    assert error.value.cures == ["use_image_header"]

@@ -87,10 +87,6 @@ class Label:
         """The grid whose indices are those of the label's file. A SEG or an RTSTRUCT has its scan's."""
         return self.moved_from or self.grid
 
-    @property
-    def doubt(self) -> str | None:
-        return next((doubt.cause for doubt in self.doubts), None)
-
     def slabs(self) -> Iterator[np.ndarray]:
         """A few slices at a time, on its own grid."""
         if isinstance(self.source, np.ndarray):

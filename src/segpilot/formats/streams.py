@@ -17,6 +17,7 @@ from segpilot.formats.volume import ENDS_EARLY, FileDigest
 
 SETTLED_NS = 2 * 10**9  # a file changed again within a timestamp's resolution would look unchanged
 GZIP_START = b"\x1f\x8b"
+_PIECE_BYTES = 2**18  # gzip copies what it reads, and a piece this small stays in the cache
 _DAMAGED: tuple[Any, ...] = (igzip.BadGzipFile, isal_zlib.error)
 
 
@@ -95,8 +96,11 @@ def skip(stream: Any, count: int) -> None:
 
 def read_values(stream: Any, count: int, dtype: np.dtype) -> np.ndarray:
     values = np.empty(count, dtype)
-    if stream.readinto(values.view(np.uint8)) < values.nbytes:
-        raise EOFError
+    buffer = values.view(np.uint8).data
+    for start in range(0, len(buffer), _PIECE_BYTES):
+        piece = buffer[start : start + _PIECE_BYTES]
+        if stream.readinto(piece) < len(piece):
+            raise EOFError
     return values
 
 

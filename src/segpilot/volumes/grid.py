@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from nibabel import orientations
@@ -32,14 +33,19 @@ class Grid:
     shape: tuple[int, ...]
     affine: np.ndarray
 
-    @property
+    @cached_property
     def spacing(self) -> np.ndarray:
         return np.linalg.norm(self.affine[:3, :3], axis=0)
+
+    @cached_property
+    def orientation(self) -> np.ndarray:
+        """For each axis, a row with the nearest axis of the world, and 1 or -1 for the direction along it."""
+        return orientations.io_orientation(self.affine)
 
     @property
     def axis_codes(self) -> str:
         """The directions in which the axes run, such as 'LPS'."""
-        return "".join(orientations.aff2axcodes(self.affine))
+        return "".join(orientations.ornt2axcodes(self.orientation))
 
     @property
     def shear_degrees(self) -> float:
@@ -79,11 +85,15 @@ class Grid:
 
     def matches(self, other: "Grid") -> bool:
         """Whether both cover the same voxels in the world, in any axis order."""
+        if self is other:
+            return True
         whole_box = [(0, length) for length in other.shape]
         return self.lies_on(other) and self.box_in(other) == whole_box
 
     def reorder(self, array: np.ndarray, other: "Grid") -> np.ndarray:
         """A view of `array`, whose first three axes lie on this grid, with the axis order of the other."""
+        if self is other:
+            return array
         return orientations.apply_orientation(array, orientations.io_orientation(self.voxels_in(other)))
 
     def paste(self, array: np.ndarray, other: "Grid") -> np.ndarray:
@@ -106,7 +116,7 @@ def format_shape(numbers: Sequence[float] | np.ndarray) -> str:
 
 def oriented_axes(grid: Grid, orientation: str) -> list[tuple[int, bool]]:
     """For each axis after reorienting: the file's axis that it is, and whether that runs the other way."""
-    world_axes, directions = orientations.io_orientation(grid.affine).T
+    world_axes, directions = grid.orientation.T
     order = np.argsort(world_axes).tolist()
     has_thick_slices = grid.spacing.max() > 1.01 * np.median(grid.spacing)
     if orientation == "slices-last" and has_thick_slices:
@@ -151,8 +161,6 @@ class Axis:
     def kept_positions(self) -> np.ndarray:
         """Where each kept voxel of the file lies among the samples."""
         return (np.arange(*self.kept) - self.first) / self.step
-
-    way_back = kept_positions
 
     def cropped(self, start: int, stop: int) -> "Axis":
         """Only the samples among the file's voxels from `start` to `stop`; all of them, if none lies there."""

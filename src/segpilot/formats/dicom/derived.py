@@ -7,7 +7,7 @@ from pathlib import Path
 from segpilot.files import atomic
 from segpilot.formats.dicom.headers import MANUFACTURER, Header
 from segpilot.formats.dicom.series import DicomSeries, Slice
-from segpilot.formats.dicom.tags import Tags, read_tags, reporting_damage
+from segpilot.formats.dicom.tags import Tags, read_tags, reporting_damage, text
 from segpilot.formats.volume import Volume
 
 ALGORITHM = "segpilot"
@@ -102,7 +102,7 @@ def save_derived(path: Path, tags: Tags, series: DicomSeries) -> None:
         source = read_tags(header.path)
         for keyword in (*REQUIRED_FROM_SOURCE, *_OPTIONAL_FROM_SOURCE):
             if keyword in source or keyword in REQUIRED_FROM_SOURCE:
-                set_unchecked(tags, keyword, _decoded(source.get(keyword) or ""))
+                set_unchecked(tags, keyword, text(source, keyword))
     set_unchecked(tags, "StudyInstanceUID", header.study_uid)
     set_unchecked(tags, "FrameOfReferenceUID", header.frame_of_reference)
     now = datetime.now()
@@ -115,12 +115,3 @@ def save_derived(path: Path, tags: Tags, series: DicomSeries) -> None:
     tags.ApprovalStatus = "UNAPPROVED"
     with atomic(path) as partial:
         tags.save_as(partial, enforce_file_format=True)
-
-
-def _decoded(value: object) -> str | list[str]:
-    """A person's name keeps the bytes of its source's character set, unless it is made plain text."""
-    import pydicom
-
-    if isinstance(value, pydicom.multival.MultiValue):
-        return [str(entry) for entry in value]
-    return str(value)

@@ -1,5 +1,6 @@
 """From a path to the DICOM series or label that it stands for."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -67,6 +68,7 @@ def label_headers(path: Path) -> list[Header]:
     return [header for header in _headers(path) if header.kind == "label"]
 
 
+@functools.lru_cache(maxsize=4096)  # an unchanged file gives the same Header
 def structure_names(label: Header) -> list[str]:
     """The names in a SEG or RTSTRUCT file, which needs no scan for this."""
     with reporting_damage(label.path):

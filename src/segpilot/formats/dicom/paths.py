@@ -10,8 +10,7 @@ if TYPE_CHECKING:
 else:
     _ConcretePath = type(Path())  # before Python 3.12, Path itself can't be subclassed
 
-# Old files lack the preamble, and start with one of the first tags of group 8.
-_FIRST_TAGS = (b"\x08\x00\x00\x00", b"\x08\x00\x05\x00", b"\x08\x00\x08\x00")
+_GROUP_8 = b"\x08\x00"  # what old files start with, which lack the preamble
 
 
 class DicomPath(_ConcretePath):
@@ -56,7 +55,7 @@ def is_dicom_file(path: Path) -> bool:
         return False
     if start[128:132] == b"DICM":
         return True
-    return start.startswith(_FIRST_TAGS) and b"1.2.840.10008." in start
+    return start.startswith(_GROUP_8) and b"1.2.840.10008." in start
 
 
 def files_in(folder: Path) -> list[Path]:

@@ -241,8 +241,10 @@ def _decimals(values: np.ndarray) -> list[float]:
 
 def _refer_to_source(tags: Tags, series: DicomSeries) -> None:
     """Replace the references to the stand-ins by references to the real slices."""
-    for reference in items(tags, "PerFrameFunctionalGroupsSequence", "DerivationImageSequence", "SourceImageSequence"):
-        depth = int(reference.ReferencedSOPInstanceUID.rpartition(".")[2])
+    references = items(tags, "PerFrameFunctionalGroupsSequence", "DerivationImageSequence", "SourceImageSequence")
+    # All are read before any is changed, since frames on one slice share theirs.
+    depths = [int(reference.ReferencedSOPInstanceUID.rpartition(".")[2]) for reference in references]
+    for reference, depth in zip(references, depths, strict=True):
         reference.update(derived.image_reference(series.slices[depth]))
     files = {entry.header.instance_uid: derived.file_reference(entry.header) for entry in series.slices}
     tags.SourceImageSequence = list(files.values())

@@ -73,11 +73,14 @@ def number(tags: Tags, keyword: str, default: float) -> float:
 
 
 def text(tags: Tags, keyword: str) -> str:
-    """Words for people, in the file's character set. Empty if the tag is absent."""
-    value = tags.get(keyword) or ""
-    if not isinstance(value, str):  # a backslash separates values
-        value = "\\".join(value)
-    return value.strip()
+    """Words for people, in the file's character set. Empty if the tag is absent. Not checked, like `code`."""
+    from pydicom import charset
+
+    element = tags.get_item(keyword)
+    if element is None or not isinstance(element.value, bytes):
+        return code(tags, keyword)
+    encodings = charset.convert_encodings(tags.original_character_set)
+    return charset.decode_bytes(element.value, encodings, set(b"\r\n\t\f")).strip("\0 ")
 
 
 def items(tags: Tags, *sequences: str) -> list[Tags]:
