@@ -2,7 +2,7 @@
 
 import functools
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -10,6 +10,7 @@ from segpilot.errors import DataError
 from segpilot.formats.dicom.frames import Frame, read_frames
 from segpilot.formats.dicom.tags import Tags, code, items, read_tags, reporting_damage, text
 from segpilot.formats.streams import stamp_of
+from segpilot.formats.volume import ENDS_EARLY
 
 Kind = Literal["image", "scout", "label", "other"]
 MANUFACTURER = "segpilot"
@@ -46,7 +47,7 @@ class Header:
     size: tuple[int, int]  # columns and rows
     frames: list[Frame]
     # The rest is of labels only.
-    references: References = field(default=References())
+    references: References = References()
     is_approved: bool = False
     is_our_prediction: bool = False
     written: str = ""  # the date and time, as text that sorts
@@ -73,7 +74,9 @@ def _parse(path: Path) -> Header:
     is_directory = "DirectoryRecordSequence" in tags
     if not is_directory and not code(tags, "SeriesInstanceUID"):
         raise DataError("file-unreadable", path, "it is damaged, or is no DICOM file: it names no series")
-    is_approved = code(tags, "ApprovalStatus") == "APPROVED"
+    if "Rows" not in tags and _is_of_an_image_class(tags):
+        raise DataError("file-unreadable", path, ENDS_EARLY)
+    approval = code(tags, "ApprovalStatus")
     return Header(
         path=path,
         kind=kind,
@@ -89,10 +92,17 @@ def _parse(path: Path) -> Header:
         size=(int(tags.get("Columns") or 0), int(tags.get("Rows") or 0)),
         frames=read_frames(tags) if kind == "image" else [],
         references=_references(tags) if kind == "label" else References(),
-        is_approved=is_approved,
-        is_our_prediction=code(tags, "Manufacturer") == MANUFACTURER and code(tags, "ApprovalStatus") == "UNAPPROVED",
+        is_approved=approval == "APPROVED",
+        is_our_prediction=code(tags, "Manufacturer") == MANUFACTURER and approval == "UNAPPROVED",
         written=_date_and_time(tags) if kind == "label" else "",
     )
+
+
+def _is_of_an_image_class(tags: Tags) -> bool:
+    import pydicom
+
+    sop_class = pydicom.uid.UID(code(tags, "SOPClassUID"), validation_mode=pydicom.config.IGNORE)
+    return "Image Storage" in sop_class.name
 
 
 def _modality(tags: Tags) -> str:
