@@ -8,7 +8,7 @@ from batch_builders import cache
 from builders import preflight, rewrite, with_voxel
 from segpilot.errors import SegpilotError
 from segpilot.transforms.code_digest import _files_reached_from
-from segpilot.transforms.preprocessing import preprocess
+from segpilot.transforms.preprocessing import preprocess_case
 
 
 def test_a_corrected_label_is_never_served_stale(config):
@@ -58,6 +58,6 @@ def test_an_edit_to_a_transform_of_ones_own_or_to_its_helper_rebuilds_the_cache(
 
 
 def test_the_key_covers_the_preprocessing_code_and_not_the_augmentation():
-    covered = {file.name for file in _files_reached_from(sys.modules[preprocess.__module__])}
+    covered = {file.name for file in _files_reached_from(sys.modules[preprocess_case.__module__])}
     assert {"preprocessing.py", "interpolation.py", "check_labels.py", "reading.py"} <= covered
     assert not {"batches.py", "patches.py", "intensity.py"} & covered

@@ -22,7 +22,7 @@ from segpilot.errors import SegpilotError
 from segpilot.files import atomic, write_json
 from segpilot.formats.digests import Store, key_of, source_digest
 from segpilot.transforms.code_digest import code_digest
-from segpilot.transforms.preprocessing import preprocess
+from segpilot.transforms.preprocessing import preprocess_case
 from segpilot.volumes.labels import IGNORED
 
 POSITIONS = 5000  # kept of each class, as centres for patches
@@ -77,11 +77,13 @@ def cached(case: Case, digests: dict[str, str], config: Config) -> CachedCase:
     with FileLock(folder / ".lock"):  # processes that share the cache build each case once
         if entry := _load(case, folder, store):
             return entry
-        data = preprocess(case, config)
+        preprocessed = preprocess_case(case, config)
+        if preprocessed.label is None:
+            raise ValueError(f"{case.name} has no label, and only labelled cases are cached.")
         for file, digest in digests.items():
             if store.digest(Path(file)) != digest:
                 raise SegpilotError(f"{file} has changed since the preflight read it. Start again.")
-        return _save(case, folder, store, data["image"].numpy(), data["label"].numpy())
+        return _save(case, folder, store, preprocessed.image.numpy(), preprocessed.label.numpy())
 
 
 def _key(case: Case, digests: dict[str, str], config: Config) -> str:
@@ -95,7 +97,7 @@ def _key(case: Case, digests: dict[str, str], config: Config) -> str:
     code = [
         monai.__version__,
         source_digest(__name__, "segpilot.datasets", "segpilot.formats", "segpilot.volumes"),
-        code_digest(preprocess),
+        code_digest(preprocess_case),
     ]
     for index, entry in enumerate(config.preprocess.extra):
         if components.is_import_path(entry.name):
