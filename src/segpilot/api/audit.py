@@ -1,0 +1,206 @@
+"""`segpilot.audit`: rank the labels that a trained model doubts."""
+
+import logging
+import pickle
+import statistics
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from segpilot.api.report_files import check_reports
+from segpilot.errors import ConfigError, SegpilotError, explaining_file_errors
+from segpilot.evaluation.audit.judges import Assignment, Judge, assign, gone_cases, read_judge
+from segpilot.evaluation.audit.label_files import CaseLabel, read_label, voxel_at
+from segpilot.evaluation.audit.opinion import Opinion
+from segpilot.evaluation.audit.ranking import Norms
+from segpilot.evaluation.audit.signs import Evidence, examine
+from segpilot.evaluation.audit.suspects import LIMITS, Audit, Suspect
+from segpilot.evaluation.runs import run_folders
+from segpilot.files import write_json
+from segpilot.inference.inputs import as_paths
+from segpilot.inference.predictor import Predictor, PreparedScan
+from segpilot.parallel import prefetch
+from segpilot.progress import Progress, silent
+from segpilot.reports.audit_page import Exhibit, exhibit, pictured, write_audit_page
+from segpilot.text import listed
+
+__all__ = ["LIMITS", "Audit", "Suspect", "audit"]
+
+log = logging.getLogger(__name__)
+
+FEW_CASES = 10
+
+
+@explaining_file_errors()
+def audit(
+    run: str | Path | Sequence[str | Path],
+    *,
+    json: str | Path | None = None,
+    html: str | Path | None = None,
+    overrides: Sequence[str] = (),
+    trust_imports: bool = False,
+    progress: Progress = silent,
+) -> Audit:
+    """Compare every labelled case with a trained model's opinion, and rank the suspects. No label is changed.
+
+    Args:
+        run: A run's folder, a checkpoint in it, a folder of folds, or a list of these. Each case is judged by a
+            run that did not train on it, if there is one.
+        json: A file for the ranking, for programs.
+        html: A file for the ranking with pictures.
+        overrides: Changes to the runs' configs, such as ["data.root=/moved/here"].
+        trust_imports: Lets a checkpoint import the network and the preprocessing transforms that it names.
+        progress: Is told how far the work is.
+
+    Example:
+        for suspect in segpilot.audit("runs/mine").suspects[:5]:
+            print(suspect.case, suspect.voxel, suspect.reason)
+    """
+    runs = _each_run(run)
+    predictors = {path: Predictor.load(path, overrides=overrides, trust_imports=trust_imports) for path in runs}
+    judges = []
+    for path, predictor in predictors.items():
+        judges.append(read_judge(path, predictor.config, predictor.models[0].channel_names))
+    assignments = assign(judges)
+    case_files = [file for assignment in assignments for file in assignment.case.files]
+    check_reports({"--json": json, "--html": html}, case_files, runs, judges[0].config)
+    _warn_of_limits(judges, assignments)
+
+    with tempfile.TemporaryDirectory(prefix="segpilot-audit-") as folder:
+        notes = _Notes(Path(folder), assignments, keep_predictions=html is not None)
+        failed = _examine_all(assignments, predictors, notes, progress)
+        suspects = _ranked([each for each in assignments if each.case.name not in failed], notes)
+        result = Audit(suspects, failed, list(judges[0].config.data.exclude))
+        if json is not None:
+            write_json(Path(json), result.as_json())
+        if html is not None:
+            write_audit_page(Path(html), result, _exhibits(result, assignments, notes, progress))
+    return result
+
+
+class _Notes:
+    """What was found in each case. It is kept on disk, so that memory doesn't grow with the number of cases."""
+
+    def __init__(self, folder: Path, assignments: Sequence[Assignment], keep_predictions: bool) -> None:
+        self._paths = {each.case.name: folder / str(number) for number, each in enumerate(assignments)}
+        self._keep_predictions = keep_predictions
+
+    def keep(self, name: str, evidence: Evidence, prediction: np.ndarray) -> None:
+        self._paths[name].write_bytes(pickle.dumps(evidence))
+        if self._keep_predictions:
+            np.savez_compressed(self._paths[name].with_suffix(".npz"), prediction=prediction)
+
+    def evidence(self, name: str) -> Evidence:
+        return pickle.loads(self._paths[name].read_bytes())
+
+    def prediction(self, name: str) -> np.ndarray:
+        with np.load(self._paths[name].with_suffix(".npz")) as arrays:
+            return arrays["prediction"]
+
+
+@dataclass(frozen=True)
+class _ReadCase:
+    scan: PreparedScan
+    label: CaseLabel
+
+
+def _each_run(run: str | Path | Sequence[str | Path]) -> list[Path]:
+    runs: dict[Path, Path] = {}
+    for given in as_paths(run, "run"):
+        for path in run_folders(given):
+            runs.setdefault(path.resolve(), path)
+    if not runs:
+        raise ConfigError("run: give the folder of a trained run.")
+    return list(runs.values())
+
+
+def _warn_of_limits(judges: Sequence[Judge], assignments: Sequence[Assignment]) -> None:
+    if not assignments:
+        raise SegpilotError(f"None of the cases of {judges[0].run} is in {judges[0].config.data.root}.")
+    gone = gone_cases(judges, assignments)
+    if gone:
+        log.warning("Not audited, since they are no longer in the data set: %s.", listed(gone))
+    if len(assignments) < FEW_CASES:
+        log.warning("With fewer than %d cases, little is known of what is usual. Only gross faults show.", FEW_CASES)
+
+
+def _examine_all(
+    assignments: Sequence[Assignment], predictors: dict[Path, Predictor], notes: _Notes, progress: Progress
+) -> dict[str, str]:
+    """Predict each case and note its evidence. Returns the message of each case that failed."""
+
+    def read(assignment: Assignment) -> _ReadCase | SegpilotError:
+        try:
+            scan = predictors[assignment.judge.run].prepare(assignment.case, check=False)
+            return _ReadCase(scan, read_label(assignment.case, assignment.judge.config, scan.volume.grid))
+        except SegpilotError as error:
+            return error
+
+    failed = {}
+    read_cases = prefetch(read, assignments, threads=1)
+    for number, (assignment, read_case) in enumerate(zip(assignments, read_cases, strict=True)):
+        name = assignment.case.name
+        progress("Auditing", number / len(assignments), name)
+        try:
+            if isinstance(read_case, SegpilotError):
+                raise read_case
+            _examine(read_case, predictors[assignment.judge.run], notes)
+        except ConfigError:  # it would be the same for every case
+            raise
+        except SegpilotError as error:
+            log.error("%s: %s", name, error)
+            failed[name] = str(error)
+    progress("Auditing", 1, "")
+    if len(failed) == len(assignments):
+        raise SegpilotError("No case could be audited. `segpilot preflight` tells what is wrong with the files.")
+    return failed
+
+
+def _examine(case: _ReadCase, predictor: Predictor, notes: _Notes) -> None:
+    opinion = Opinion(case.label)
+    predictor.each_probability_block(case.scan, opinion.add)
+    notes.keep(case.scan.name, examine(opinion, predictor.config.names), opinion.prediction)
+
+
+def _ranked(assignments: Sequence[Assignment], notes: _Notes) -> list[Suspect]:
+    norms = Norms()
+    for assignment in assignments:
+        norms.add(notes.evidence(assignment.case.name), assignment.held_out)
+    suspects = []
+    for assignment in assignments:
+        suspects.append(_as_suspect(assignment, notes.evidence(assignment.case.name), norms))
+    return sorted(suspects, key=lambda suspect: (-suspect.score, suspect.case))
+
+
+def _as_suspect(assignment: Assignment, evidence: Evidence, norms: Norms) -> Suspect:
+    verdict = norms.judge(evidence, assignment.held_out)
+    observation = verdict.observation
+    file = evidence.files[observation.number]
+    return Suspect(
+        case=assignment.case.name,
+        score=verdict.score,
+        reason=observation.reason,
+        sign=verdict.sign,
+        class_number=observation.number,
+        class_name=assignment.judge.config.names[observation.number],
+        file=file.path,
+        voxel=voxel_at(observation.position, file.grid),
+        position=observation.position,
+        held_out=assignment.held_out,
+        run=assignment.judge.run,
+        dice=statistics.fmean(evidence.dice.values()) if evidence.dice else None,
+    )
+
+
+def _exhibits(result: Audit, assignments: Sequence[Assignment], notes: _Notes, progress: Progress) -> list[Exhibit]:
+    by_name = {assignment.case.name: assignment for assignment in assignments}
+    suspects = pictured(result)
+    exhibits = []
+    for suspect in suspects:
+        assignment = by_name[suspect.case]
+        exhibits.append(exhibit(suspect, assignment.case, assignment.judge.config, notes.prediction(suspect.case)))
+        progress("Drawing", len(exhibits) / len(suspects), suspect.case)
+    return exhibits

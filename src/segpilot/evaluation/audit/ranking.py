@@ -1,0 +1,133 @@
+"""How unusual each observation is among the other cases, and from that, each case's score and reason."""
+
+import math
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from segpilot.evaluation.audit.observation import Observation
+from segpilot.evaluation.audit.signs import SIGNS, Evidence
+
+STANDS_OUT = 4.0  # the score from which a case is worth a look
+EXPLAINS = 0.7  # the share of the highest score at which a sign from higher up in the table gives the reason
+TQ, TZ, CAP = 0.97, 1.88, 2
+_ALL_CLASSES = 0  # in place of a class, for a sign that looks at the whole case
+
+
+class Measure(NamedTuple):
+    """Observations are comparable if they agree in these."""
+
+    sign: str
+    number: int
+    variant: str
+
+
+@dataclass(frozen=True)
+class Norm:
+    """What is usual for a measure."""
+
+    centre: float
+    spread: float
+    tail_spread: float  # as the rarer values would have it
+    cases: int
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Norm":
+        """From the median and the 90th percentile, which a few faults don't move.
+
+        The highest value is left out, so that even among a handful of cases, a fault doesn't hide itself.
+        """
+        others = np.sort(values)[:-1]
+        if not others.size:
+            return cls(0.0, 0.0, 0.0, 0)
+        median, high, highest = np.quantile(others, [0.5, 0.9, TQ]).tolist()
+        return cls(median, (high - median) / 1.28, (highest - median) / TZ, others.size)
+
+    def drawn_towards(self, pooled: "Norm") -> "Norm":
+        """The fewer cases this norm rests on, the more it takes from `pooled`. A spread needs more than a centre."""
+        centre = pooled.centre + (self.centre - pooled.centre) * self.cases / (self.cases + 1)
+        spread = pooled.spread + (self.spread - pooled.spread) * self.cases / (self.cases + 20)
+        return Norm(centre, spread, pooled.tail_spread, pooled.cases)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A case's score, and the observation that explains it best."""
+
+    score: float
+    sign: str | None
+    observation: Observation
+
+
+class Norms:
+    """Learns from all cases what is usual, and then judges each.
+
+    A model fits its training cases better than others, so each of the two kinds has its own norms.
+
+    Example:
+        norms = Norms()
+        for evidence, held_out in cases:
+            norms.add(evidence, held_out)
+        verdicts = [norms.judge(evidence, held_out) for evidence, held_out in cases]
+    """
+
+    def __init__(self) -> None:
+        self._values: dict[tuple[Measure, bool], array] = defaultdict(lambda: array("d"))
+        self._cases: Counter[tuple[int, bool]] = Counter()  # that have a class
+        self._norms: dict[tuple[Measure, bool], Norm] = {}
+
+    def add(self, evidence: Evidence, held_out: bool) -> None:
+        self._norms.clear()
+        for number in (_ALL_CLASSES, *evidence.dice):
+            self._cases[number, held_out] += 1
+        for measure, observation in _strongest(evidence).items():
+            self._values[measure, held_out].append(SIGNS[measure.sign].scaled(observation.value))
+
+    def judge(self, evidence: Evidence, held_out: bool) -> Verdict:
+        """The score is that of the case's most unusual observation, in spreads above what is usual."""
+        verdicts = sorted(self._verdicts(evidence, held_out), key=lambda verdict: -verdict.score)
+        if not verdicts or verdicts[0].score <= 0:
+            usual = Observation(0, min(evidence.dice, default=0), evidence.centre, "nothing in it is unusual")
+            return Verdict(0.0, None, usual)
+        score = verdicts[0].score
+        close = [verdict for verdict in verdicts if verdict.score >= EXPLAINS * score]
+        best = min(close, key=lambda verdict: list(SIGNS).index(str(verdict.sign)))
+        return Verdict(score, best.sign, best.observation)
+
+    def _verdicts(self, evidence: Evidence, held_out: bool) -> Iterator[Verdict]:
+        for measure, observation in _strongest(evidence).items():
+            sign = SIGNS[measure.sign]
+            norm = self._norm(measure, held_out)
+            least_spread = sign.least_spread * (1 + 4 / (norm.cases + 1))  # few cases say little of what is usual
+            excess = sign.scaled(observation.value) - norm.centre
+            spread = math.hypot(norm.spread, least_spread)
+            spread = min(max(spread, norm.tail_spread), CAP * spread)
+            yield Verdict(sign.weight * excess / spread, measure.sign, observation)
+
+    def _norm(self, measure: Measure, held_out: bool) -> Norm:
+        if (measure, held_out) not in self._norms:
+            own = self._all_values(measure, held_out)
+            pooled = np.concatenate([own, self._all_values(measure, not held_out)])
+            self._norms[measure, held_out] = Norm.of(own).drawn_towards(Norm.of(pooled))
+        return self._norms[measure, held_out]
+
+    def _all_values(self, measure: Measure, held_out: bool) -> np.ndarray:
+        """With a 0 for each case that has the class, and in which the sign observed nothing."""
+        observed = self._values[measure, held_out]
+        unobserved = self._cases[measure.number, held_out] - len(observed)
+        return np.concatenate([observed, np.zeros(unobserved)])
+
+
+def _strongest(evidence: Evidence) -> dict[Measure, Observation]:
+    strongest: dict[Measure, Observation] = {}
+    for name, observations in evidence.observations.items():
+        for observation in observations:
+            number = observation.number if SIGNS[name].scope == "class" else _ALL_CLASSES
+            measure = Measure(name, number, observation.variant)
+            if measure not in strongest or observation.value > strongest[measure].value:
+                strongest[measure] = observation
+    return strongest
