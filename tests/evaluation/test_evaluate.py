@@ -102,6 +102,14 @@ def test_cases_keep_the_names_and_patients_of_the_data_set():
     assert scores.classes[1].cases == 3
 
 
+def test_masks_are_scored_without_the_data_set_but_a_broken_one_is_named(evaluate):
+    save_pairs(a=SAME)
+    assert "warning" not in evaluate("--config", write_config())
+    write_dataset("data")
+    Path("data/dataset.json").write_text("{")
+    assert "The data set can't be read" in evaluate("--config", "config.yaml")
+
+
 def test_the_group_gives_the_patients_of_new_cases(evaluate):
     save_pairs(p1_a=SAME, p1_b=SAME, p2_a=SAME, other=SAME)
     text = evaluate("--num-classes", 3, r"--set=data.group=^(p\d)_")
@@ -126,6 +134,16 @@ def test_btcvs_names_pair_and_another_axis_order_is_fine():
     turned = nib.Nifti1Image(label, AFFINE).as_reoriented(AXIS_ORDERS[29])
     save("pred/img0035.nii.gz", np.asanyarray(turned.dataobj), turned.affine)
     assert segpilot.evaluate("pred", "truth", num_classes=3).mean_dice == 1
+
+
+def test_a_bids_data_set_serves_as_the_truth():
+    for number in 1, 2:
+        image, label = make_case(number)
+        save(f"truth/rawdata/sub-{number}/anat/sub-{number}_ct.nii.gz", image)
+        save(f"truth/derivatives/sub-{number}/anat/sub-{number}_seg-vert_msk.nii.gz", label)
+        save(f"pred/sub-{number}_ct.nii.gz", label)
+    scores = segpilot.evaluate("pred", "truth", num_classes=3)
+    assert (len(scores.cases), scores.mean_dice) == (2, 1)
 
 
 def test_masks_of_one_structure_each_on_either_side(evaluate):

@@ -9,7 +9,7 @@ from pathlib import Path
 from segpilot.api.evaluate_classes import classes_by_count, classes_of_config, classes_of_run, with_segment_classes
 from segpilot.api.report_files import check_reports
 from segpilot.config import Config
-from segpilot.datasets.folders import unlabelled_cases
+from segpilot.datasets.names import case_name
 from segpilot.errors import ConfigError
 from segpilot.evaluation.accounting import account_for_files
 from segpilot.evaluation.known_cases import with_known_cases
@@ -133,7 +133,10 @@ class _Reports:
 
 
 def _with_scans(pairs: Sequence[Pair], scans: Sequence[Path], folder: Path) -> list[Pair]:
-    images = {case.name: case.images for case in unlabelled_cases(scans, [["0000"]])}
+    images: dict[str, tuple[Path, ...]] = {}
+    for scan in scans:
+        images[case_name([scan])] = (scan,)
+        images.setdefault(case_name([scan], suffix=["0000"]), (scan,))  # nnU-Net's first channel
     completed = []
     for pair in pairs:
         found = images.get(pair.prediction.name) or images.get(pair.truth.name) or pair.truth.images

@@ -1,8 +1,8 @@
 """Where `evaluate` learns what the masks' values and segments mean: from a run, a config or a count."""
 
 import logging
+import os
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -67,9 +67,12 @@ def classes_by_count(num_classes: int | None, truth: Path, overrides: Sequence[s
 
 def _dataset_if_present(config: Config) -> Dataset:
     """The data set gives names, patients and scans, but masks can be scored without it."""
-    with suppress(SegpilotError, OSError):
+    try:
         return read_dataset(config)
-    return Dataset([])
+    except (SegpilotError, OSError) as error:
+        if os.path.exists(config.data.root):
+            log.warning("The data set can't be read, so its class names, patients and scans are not used. %s", error)
+        return Dataset([])
 
 
 def with_segment_classes(config: Config, truths: list[Case], keep_names: bool) -> Config:

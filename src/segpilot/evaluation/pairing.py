@@ -7,16 +7,13 @@ from pathlib import Path
 from segpilot.config import Config
 from segpilot.datasets.cases import Case, with_unique_names
 from segpilot.datasets.dicom_pairs import pair_with_dicom
-from segpilot.datasets.folders import pair
-from segpilot.datasets.names import Name, case_name, words_of
+from segpilot.datasets.names import Name, Words, case_name, words_of
+from segpilot.datasets.pairing import pair
 from segpilot.errors import ConfigError, SegpilotError
 from segpilot.evaluation.pairs import Pair, is_dicom_label
 from segpilot.formats.dicom.paths import files_in
 from segpilot.formats.readers import find_volumes, is_dicom, visible_files, volume_files
 from segpilot.text import listed
-
-Words = tuple[str, ...]
-
 
 _DICOM_ENDING = re.compile(r"\.dcm$", re.IGNORECASE)
 _DOCUMENTS = {".csv", ".ctbl", ".html", ".json", ".log", ".md", ".pdf", ".tsv", ".txt", ".xlsx", ".yaml", ".yml"}
@@ -170,8 +167,8 @@ def _take_out_scans(masks: dict[Name, Case]) -> list[Path]:
     """Scans may lie beside the true masks, as case7.nii.gz beside case7_seg.nii.gz. They become the cases' images."""
     for name, case in masks.items():
         masks[name] = replace(case, images=())
-    labels = [name for name in masks if name.is_label]
-    others = [name for name in masks if not name.is_label]
+    labels = [name for name in masks if name.looks_like_mask]
+    others = [name for name in masks if not name.looks_like_mask]
     groups, _ = pair(others, labels)
     scans = []
     for group in groups:

@@ -59,7 +59,7 @@ def _with_patients(scores: Scores, run: Path) -> Scores:
     """Release 0.1 stored no patients, but its `data.group` finds them in the cases' names."""
     try:
         data = load_config(run / "config.yaml").data
-        patients = [patient_of(Case(case.name, (Path(case.name),)), data) for case in scores.cases]
+        patients = [patient_of(Case(case.name, images=()), data) for case in scores.cases]
     except ConfigError:  # the intervals then say that they take each case for a patient
         return scores
     cases = [replace(case, patient=patient) for case, patient in zip(scores.cases, patients, strict=True)]
