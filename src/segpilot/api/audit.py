@@ -111,6 +111,8 @@ def _each_run(run: str | Path | Sequence[str | Path]) -> list[Path]:
     runs: dict[Path, Path] = {}
     for given in as_paths(run, "run"):
         for path in run_folders(given):
+            if (path / "fold_all").is_dir() and not (path / "split.json").exists():
+                path = path / "fold_all"
             runs.setdefault(path.resolve(), path)
     if not runs:
         raise ConfigError("run: give the folder of a trained run.")

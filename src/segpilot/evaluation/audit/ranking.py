@@ -51,7 +51,7 @@ class Norm:
         """The fewer cases this norm rests on, the more it takes from `pooled`. A spread needs more than a centre."""
         centre = pooled.centre + (self.centre - pooled.centre) * self.cases / (self.cases + 1)
         spread = pooled.spread + (self.spread - pooled.spread) * self.cases / (self.cases + 20)
-        return Norm(centre, spread, pooled.tail_spread, pooled.cases)
+        return Norm(centre, max(spread, self.spread), pooled.tail_spread, pooled.cases)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from segpilot.evaluation.audit.observation import Observation
 from segpilot.volumes.labels import IGNORED
 
 
-
 def missing(structure: Structure) -> Iterator[Observation]:
     """The label lacks a class that the model finds."""
     if structure.labelled.any():
