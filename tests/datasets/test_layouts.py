@@ -1,19 +1,27 @@
+"""Layouts as they are published, and what is said where nothing pairs."""
+
 import json
-import shutil
+import shlex
 from pathlib import Path
 
-import numpy as np
+import nibabel as nib
 import pytest
 
-from builders import alarms, make_case, preflight, read_json, save, write_config, write_dataset
-from segpilot.config import load_config
-from segpilot.datasets.datalists import read_datalist
-from segpilot.datasets.layouts import read_dataset
-from segpilot.datasets.splits import split
-from segpilot.errors import ConfigError
+from builders import AFFINE, alarms, make_case, preflight, save
+from datasets_builders import (
+    NUMBERS,
+    TRUTH,
+    cases,
+    layout_alarms,
+    names_in,
+    noted_files,
+    only_alarm,
+    write_layout,
+    write_masks,
+)
+from segpilot.datasets.completion import regions_to_train_on
 
-NUMBERS = (1, 2, 10, 11)
-TRUTH = sum(np.bincount(make_case(number)[1].ravel()) for number in NUMBERS).tolist()
+BIDS = "sub-s#/ses-1/%s/sub-s#_ses-1_%s"
 FOLDERS = {  # the images' patterns, the label's, and the name of case 10
     "plain": (["images/c#"], "labels/c#", "c10"),
     "suffix and letter case": (["Images/Case_#"], "masks/case_#_SEG", "Case_10"),
@@ -28,53 +36,184 @@ FOLDERS = {  # the images' patterns, the label's, and the name of case 10
     "nnU-Net": (["imagesTr/c_#_0000", "imagesTr/c_#_0001"], "labelsTr/c_#", "c_10"),
     "a file a structure": (["s#/ct"], "s#/segmentations/%", "s10"),
     "structures in one folder": (["images/c#"], "labels/c#_%", "c10"),
+    "a scan named like a mask": (["images/ground_glass_#"], "labels/ground_glass_#", "ground_glass_10"),
+    "another, with channels": (["imagesTr/seg_#_0000", "imagesTr/seg_#_0001"], "labelsTr/seg_#", "seg_10"),
+    "another, flat": (["mask_study_#"], "mask_study_#_seg", "mask_study_10"),
+    "all in a folder named like masks": (["liver_segmentation/c#/ct"], "liver_segmentation/c#/mask", "c10"),
+    "rarer words": (["c#_ct"], "c#_msk", "c10"),
+    "VerSe": (["rawdata/sub-v#/sub-v#_dir-ax_ct"], "derivatives/sub-v#/sub-v#_dir-ax_seg-vert_msk", "sub-v10_dir-ax"),
+    "BIDS": (["sub-s#/anat/sub-s#_T2w"], "derivatives/labels/sub-s#/anat/sub-s#_T2w_label-cord_dseg", "sub-s10_T2w"),
+    "BIDS without a word for masks": (
+        ["sub-s#/anat/sub-s#_T2w"],
+        "derivatives/manual/sub-s#/anat/sub-s#_T2w_lesion-manual",
+        "sub-s10_T2w",
+    ),
+    "BIDS with structures": (["sub-#/anat/sub-#_T1w"], "derivatives/x/sub-#/anat/sub-#_label-%_mask", "sub-10"),
+    "BIDS with channels in two folders": (
+        [BIDS % ("dwi", "adc"), BIDS % ("dwi", "dwi"), BIDS % ("anat", "FLAIR")],
+        "derivatives/sub-s#/ses-1/sub-s#_ses-1_msk",
+        "sub-s10_ses-1",
+    ),
+    "equal names": (["ct_volumes_512/c#"], "infection_mask/c#", "c10"),
+    "equal names, and no word says which": (["origin/c#"], "contoured/c#", "c10"),
+    "equal names, and both say mask": (["CT-Seg_20cases/c#"], "Infection_Mask/c#", "c10"),
+    "equal names in a folder a channel": (["MR T1 export/c#", "MR T2 export/c#"], "drawn by hand/c#", "c10"),
+    "equal names in a folder a structure": (["arterial/c#"], "%/c#", "c10"),
+    "equal folders": (["nifti/p#/ct"], "expert_masks/p#/mask", "p10"),
 }
 
 
-def write_layout(images, labels, numbers=NUMBERS):
-    def path(pattern, number):
-        return f"data/{pattern}.nii.gz".replace("#", str(number)).replace("@", "val" if number == 11 else "train")
-
-    for number in numbers:
-        image, label = make_case(number)
-        for channel, pattern in enumerate(images):
-            save(path(pattern, number), image + channel)
-        if "%" in labels:
-            for value, structure in enumerate(["liver", "spleen"], 1):
-                save(path(labels, number).replace("%", structure), (label == value).astype(np.uint8) * 255)
-        else:
-            save(path(labels, number), label)
-
-
-def cases(**changes):
-    config = load_config(write_config(**changes))
-    return {case.name: case for case in split(read_dataset(config), config.data)}
-
-
 @pytest.mark.parametrize("layout", FOLDERS)
-def test_folders_are_read_and_init_writes_a_config_that_trains(layout, cli):
+def test_folders_are_read(layout):
     images, labels, name = FOLDERS[layout]
     write_layout(images, labels)
     Path("data/._image_1.nii.gz").write_text("litter")
-    report = preflight(data={"modality": ["CT"] * len(images)})
+    report = preflight(data={"modality": ["MR"] * len(images)})
     assert not alarms(report)
+    assert not report.survey.dataset.unused
     assert report.survey.class_voxels() == TRUTH
     case = next(case for case, _ in report.survey.scanned if case.name == name)
-    assert all("10" in str(file) for file in (*case.images, *case.label_files))
-    assert [file.as_posix() for file in case.images] == sorted(file.as_posix() for file in case.images)
-    cli(
-        "init",
-        "data",
-        "--out",
-        "mine.yaml",
-        "--model",
-        "segresnet",
-        "--memory",
-        1.05,
-        "--modality",
-        *["CT"] * len(images),
-    )
+    assert all("10" in str(file) for file in case.files)
+    assert [file.as_posix() for file in case.images] == [f"data/{image}.nii.gz".replace("#", "10") for image in images]
+
+
+@pytest.mark.parametrize("layout", ["a file a modality", "a file a structure", "VerSe"])
+def test_init_writes_a_config_that_trains(layout, cli):
+    images, labels, _ = FOLDERS[layout]
+    write_layout(images, labels)
+    modality = ["CT"] * len(images)
+    cli("init", "data", "--out", "mine.yaml", "--model", "segresnet", "--memory", 1.05, "--modality", *modality)
     cli("train", "--config", "mine.yaml", "--set", "train.steps=1")
+
+
+@pytest.mark.parametrize("layout", ["plain", "a file a modality", "VerSe", "BIDS", "equal names", "equal folders"])
+def test_a_stray_image_and_a_stray_label_never_pair(layout):
+    images, labels, _ = FOLDERS[layout]
+    write_layout([f"study/{image}" for image in images], f"study/{labels}")
+    write_layout([f"study/{image}" for image in images], None, [3])
+    write_masks(f"study/{labels}", numbers=[4])
+    report = preflight(data={"modality": ["MR"] * len(images)})
+    assert report.survey.class_voxels() == TRUTH
+    assert len(only_alarm("file-unpaired", report=report).files) == len(images) + 1
+
+
+def test_bids_sessions_pair_one_by_one_and_stay_with_their_subject():
+    for session, numbers in (("1", range(6)), ("2", range(6, 12))):
+        for subject, number in enumerate(numbers):
+            image, label = make_case(number)
+            name = f"sub-{subject}/ses-{session}/anat/sub-{subject}_ses-{session}"
+            save(f"data/derivatives/labels/{name}_T2w_seg.nii.gz", label)
+            save(f"data/{name}_T2w.nii.gz", image)
+            save(f"data/{name}_T1w.nii.gz", image + 1)
+    Path("data/sub-3/ses-2/anat/sub-3_ses-2_T2w.nii.gz").unlink()
+    found = cases()
+    assert len(found) == 11
+    assert all(case.label.name == f"{name}_seg.nii.gz" and case.patient == name[:5] for name, case in found.items())
+    report = preflight()
+    lost = only_alarm("file-unpaired", report=report).files
+    assert "derivatives/labels/sub-3/ses-2/anat/sub-3_ses-2_T2w_seg.nii.gz" in lost
+    assert all("sub-3_ses-2" in file for file in lost)
+    assert len([file for file in noted_files(report) if "T1w" in file]) >= 11
+
+
+def test_verses_three_archives_are_its_split():
+    for part, numbers in (("01training", (1, 2)), ("02validation", (3,)), ("03test", (4,))):
+        images, labels, _ = FOLDERS["VerSe"]
+        write_layout([f"dataset-{part}/{images[0]}"], f"dataset-{part}/{labels}", numbers)
+    assert names_in("training") == {"sub-v1_dir-ax", "sub-v2_dir-ax"}
+    assert names_in("validation") == {"sub-v3_dir-ax"}
+
+
+def test_amos_and_the_decathlon_raise_no_alarm():
+    listed = {}
+    for part, folder, numbers in (("training", "Tr", (1, 2, 10)), ("validation", "Va", (11,))):
+        write_layout([f"images{folder}/amos_#"], f"labels{folder}/amos_#", numbers)
+        listed[part] = [{key: f"./{key}s{folder}/amos_{n}.nii.gz" for key in ("image", "label")} for n in numbers]
+    write_layout(["imagesTs/amos_#"], None, (5, 6))
+    Path("data/dataset.json").write_text(json.dumps(listed | {"test": [{"image": "./imagesTs/amos_5.nii.gz"}]}))
+    report = preflight()
+    assert not alarms(report)
+    assert noted_files(report) == {"imagesTs/amos_5.nii.gz", "imagesTs/amos_6.nii.gz"}
+
+
+def test_kits_instances_and_brats_unlabelled_validation_are_only_noted():
+    write_layout(["dataset/case_#/imaging"], "dataset/case_#/segmentation")
+    write_masks("dataset/case_#/instances/kidney_instance-1_annotation-1")
+    write_layout(["MICCAI_ValidationData/case_#/imaging"], None, (20, 21))
+    report = preflight()
+    assert not alarms(report)
+    assert report.survey.class_voxels() == TRUTH
+    assert len(noted_files(report)) == 6
+
+
+def test_a_case_in_another_format_counts():
+    write_layout(["images/c#"], "labels/c#", NUMBERS[:-1])
+    for folder, array in zip(("images", "labels"), make_case(11), strict=True):
+        nib.save(nib.Nifti1Pair(array, AFFINE), f"data/{folder}/c11.img")
+    report = preflight()
+    assert not report.survey.dataset.unused
+    assert report.survey.class_voxels() == TRUTH
+
+
+def test_a_twin_in_another_format_is_named():
+    write_layout(["images/c#"], "labels/c#")
+    nib.save(nib.MGHImage(make_case(2)[1], AFFINE), "data/labels/c2.mgz")
+    assert only_alarm("file-unpaired").files == ["labels/c2.mgz"]
+    assert cases()["c2"].label.name == "c2.nii.gz"
+
+
+UNPAIRED = {
+    "numbers only": (["TCIA/PANCREAS_00#"], "drawn/label00#"),
+    "glued words": (["liver-orig#"], "liver-seg#"),
+    "no word for the mask": (["X#Q/lgemri"], "X#Q/laendo"),
+    "a suffix without a word": (["p#_arterial"], "p#_tumour"),
+    "BraTS 2015": (
+        [f"@/pat#_1/VSD.O.MR_{name}.{n}000#/VSD.O.MR_{name}.{n}000#" for n, name in ((51, "Flair"), (52, "T1"))],
+        "@/pat#_1/VSD.3more.OT.53000#/VSD.3more.OT.53000#",
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", UNPAIRED)
+def test_where_nothing_pairs_the_proposed_patterns_do(layout):
+    images, labels = UNPAIRED[layout]
+    write_layout(images, labels)
+    modality = ["MR"] * len(images)
+    finding = only_alarm("file-missing", data={"modality": modality})
+    assert " like " in finding.message
+    fix = finding.fix["data"]
+    assert shlex.join(["--images", *fix["images"], "--labels", fix["labels"]]) in finding.message
+    report = preflight(data=fix | {"modality": modality})
+    assert not layout_alarms(report)
+    assert report.survey.class_voxels() == TRUTH
+
+
+def test_a_folder_of_other_files_is_described():
+    Path("data/slices").mkdir(parents=True)
+    for number in range(12):
+        Path(f"data/slices/s{number}.png").touch()
+    message = only_alarm("file-missing").message
+    assert "12 like slices/s0.png" in message
+    assert "convert" in message
+
+
+def test_a_pattern_that_fits_nothing_gets_a_better_one():
+    write_layout(["i/c#"], "l/c#")
+    finding = only_alarm("file-missing", data={"images": "i/{case}.nrrd", "labels": "l/{case}.nrrd"})
+    assert finding.fix == {"data": {"images": ["i/{case}.nii.gz"], "labels": "l/{case}.nii.gz"}}
+
+
+@pytest.mark.parametrize(
+    ("images", "labels"),
+    [
+        ("data/a/b/i/{case}.nii.gz", "./a/b/l/{case}.nii.gz"),
+        ("**/i/{case}.nii.gz", "a/**/l/{case}.nii.gz"),
+        ("a/*/i/{case}.*", "a/*/l/{case}.*"),
+    ],
+)
+def test_patterns_as_people_type_them(images, labels):
+    write_layout(["a/b/i/c#"], "a/b/l/c#")
+    assert cases(data={"images": images, "labels": labels}).keys() == {"c1", "c2", "c10", "c11"}
 
 
 def test_a_missing_partner_or_channel_shifts_nothing():
@@ -98,6 +237,14 @@ def test_patterns_fix_the_order_and_the_subset():
     assert report.survey.class_voxels() == [TRUTH[0] + TRUTH[1], TRUTH[2]]
 
 
+def test_a_file_that_misses_a_pattern_only_by_its_ending_is_reported():
+    write_layout(["i/c#"], "l/c#")
+    for folder in "il":
+        Path(f"data/{folder}/c2.nii.gz").rename(f"data/{folder}/c2.nii")
+    report = preflight(data={"images": "i/{case}.nii.gz", "labels": "l/{case}.nii.gz"})
+    assert alarms(report)["file-unpaired"].files == ["i/c2.nii", "l/c2.nii"]
+
+
 def test_btcvs_archive_gets_its_names_and_split():
     for number in (1, 2, 35, 40):
         image, label = make_case(number, 14)
@@ -110,131 +257,14 @@ def test_btcvs_archive_gets_its_names_and_split():
     assert [case.name for case, _ in report.survey.scanned if case.part == "validation"] == ["img0035", "img0040"]
 
 
-def test_nnunet_regions_ignore_and_saved_folds(cli):
+def test_nnunet_regions_ignore_and_saved_folds():
     write_layout(["imagesTr/c_#_0000"], "labelsTr/c_#")
     labels = {"background": 0, "whole": [1, 2], "core": 2, "ignore": 3}
     Path("data/dataset.json").write_text(json.dumps({"channel_names": {"0": "CT"}, "labels": labels}))
     folds = [{"train": ["c_1", "c_2", "c_10"], "val": ["c_11"]}, {"train": ["c_1", "c_11"], "val": ["c_2", "c_10"]}]
     Path("data/splits_final.json").write_text(json.dumps(folds))
-    config = preflight().config
+    survey = preflight().survey
+    config = survey.config
     assert (config.names[2], config.regions, config.labels.ignore) == ("core", {"whole": [1, 2]}, 3)
-    assert {name for name, case in cases(data={"fold": 1}).items() if case.part == "validation"} == {"c_2", "c_10"}
-    cli("init", "data", "--out", "mine.yaml", "--model", "segresnet", "--memory", 1.05)
-    cli("train", "--config", "mine.yaml", "--set", "train.steps=1")
-    assert read_json("runs/mine/metrics.json")["regions"][0]["name"] == "whole"
-
-
-CSV = "image,label,split,patient\n" + "".join(
-    f"imagesTr/case{n}.nii.gz,labelsTr/case{n}.nii.gz,{part},Müller {n}\n"
-    for n, part in enumerate(["train", "train", "train", "val"])
-)
-
-
-@pytest.mark.parametrize(
-    "raw",
-    [
-        CSV.encode(),
-        CSV.replace(",", ";").replace("\n", "\r\n").encode("cp1252"),
-        CSV.replace(",", "\t").encode("utf-16"),
-        CSV.upper().replace(" ", "\N{NO-BREAK SPACE}").replace("/", "\\").encode("utf-8-sig"),
-        ("Our study, 2026\n\n" + CSV.replace("\n", "\n,,,\n")).encode(),
-        CSV.replace("image,label", "Image path , Mask_File").replace(",", ", ").encode(),
-    ],
-    ids=["plain", "Excel in Europe", "Unicode text", "upper case", "title and empty rows", "other headers"],
-)
-def test_a_csv_however_it_was_saved(raw):
-    write_dataset("data")
-    Path("data/dataset.json").unlink()
-    Path("data/cases.csv").write_bytes(raw)
-    found = [(case.name, case.label.as_posix(), case.part, case.patient) for case in cases().values()]
-    parts = ["training"] * 3 + ["validation"]
-    assert found == [(f"case{n}", f"data/labelsTr/case{n}.nii.gz", part, f"müller {n}") for n, part in enumerate(parts)]
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "said"),
-    [
-        ("a.csv", CSV.replace(",val,", ",maybe,"), "line 5"),
-        ("a.csv", "x,y\n1,2", "header row"),
-        ("a.csv", "image,label\n,\n", "no row under"),
-        ("a.json", '{"training": [{"image": "a.nii"}]}', '"label"'),
-        ("a.json", '{"training": [], "Training": []}', "twice"),
-        ("a.json", '{"training": [\n{]}', "line 2"),
-        ("a.json", "[" * 100_000, "recursion"),
-        ("a.json", "[" + "{}," * 1_000_001, "limit"),
-        ("a.csv", "image,label\n" + "a,b\n" * 100_001, "100,000"),
-        ("a.json", json.dumps({"test": ["a"] * 100_001}), "100,000"),
-    ],
-    ids=lambda value: value[:12],
-)
-def test_a_faulty_datalist_is_refused_with_its_cause(name, text, said):
-    Path("data").mkdir()
-    Path("data", name).write_text(text)
-    finding = alarms(preflight(data={"datalist": name}))["file-unreadable"]
-    assert name in finding.files[0]
-    assert said in finding.message
-
-
-def test_folds_cover_every_case_once_and_keep_patients_together():
-    write_layout(["images/p#_a"], "labels/p#_a", range(7))
-    write_layout(["images/p#_b"], "labels/p#_b", range(7))
-    folds = [cases(data={"fold": fold, "group": r"^(p\d+)_"}) for fold in range(5)]
-    held_out = [{name for name, case in fold.items() if case.part == "validation"} for fold in folds]
-    assert sorted(name for names in held_out for name in names) == sorted(folds[0])
-    assert all({name[:-1] + "b" for name in names} <= names for names in held_out)
-
-
-def test_an_unknown_case_to_exclude_is_an_error():
-    write_dataset("data")
-    assert "case1" not in cases(data={"exclude": ["CASE1"]})
-    with pytest.raises(ConfigError, match="Did you mean case1"):
-        cases(data={"exclude": ["case_1"]})
-
-
-def test_fold_0_is_nnunets(real_data):
-    root = real_data / "hippocampus"
-    ours = {case.images[0].name for case in cases(data={"root": str(root)}).values() if case.part == "validation"}
-    assert ours == {Path(entry["image"]).name for entry in read_json(root / "fold0.json")["validation"]}
-
-
-def test_real_datalists(real_data):
-    shutil.copytree(real_data / "datalists", "lists")
-    btcv, prostate, flare = (read_datalist(path, Path("x"), ["CT"]) for path in sorted(Path("lists").iterdir()))
-    assert [sum(case.part == part for case in btcv.cases) for part in ("training", "validation", "test")] == [24, 6, 20]
-    assert (prostate.modality, prostate.value_names[2]) == (["T2", "ADC"], "TZ")
-    assert (flare.modality, flare.value_names[13]) == (["CT"], "left kidney")
-
-
-def test_test_cases_stay_out_under_other_titles():
-    write_layout(["Train_Data/images/c#"], "Train_Data/labels/c#", (1, 2))
-    write_layout(["test_set/images/c#"], "test_set/labels/c#", (3,))
-    assert cases().keys() == {"c1", "c2"}
-    rows = [
-        f"Train_Data/images/c{n}.nii.gz,Train_Data/labels/c{n}.nii.gz,{part}" for n, part in ((1, "train"), (2, "test"))
-    ]
-    Path("data/list.csv").write_text("\n".join(["image,label,phase", *rows]))
-    assert cases().keys() == {"c1"}
-    Path("data/list.csv").write_text("\n".join(["in,out", *(row.rpartition(",")[0] for row in rows)]))
-    assert alarms(preflight())["file-unpaired"].files == ["list.csv"]
-
-
-def test_a_file_that_misses_a_pattern_only_by_its_ending_is_reported():
-    write_layout(["i/c#"], "l/c#")
-    for folder in "il":
-        Path(f"data/{folder}/c2.nii.gz").rename(f"data/{folder}/c2.nii")
-    report = preflight(data={"images": "i/{case}.nii.gz", "labels": "l/{case}.nii.gz"})
-    assert alarms(report)["file-unpaired"].files == ["i/c2.nii", "l/c2.nii"]
-
-
-def test_scans_of_one_patient_on_both_sides_are_noticed():
-    write_layout(["patient1/patient1_frame#"], "patient1/patient1_frame#_gt", (1, 2))
-    write_layout(["patient2/patient2_frame#"], "patient2/patient2_frame#_gt", (3, 4))
-    assert not alarms(preflight(**alarms(preflight())["split-leak"].fix))
-
-
-def test_channels_take_the_places_that_name_them():
-    write_layout(["c#_ct", "c#_suv"], "c#_seg")
-    assert [file.name for file in cases(data={"modality": ["PET", "CT"]})["c1"].images] == [
-        "c1_suv.nii.gz",
-        "c1_ct.nii.gz",
-    ]
+    assert regions_to_train_on(config, survey.dataset) == {"whole": [1, 2], "core": [2]}
+    assert names_in("validation", data={"fold": 1}) == {"c_2", "c_10"}

@@ -1,0 +1,226 @@
+"""Folds, tables of the split, and patients."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from builders import alarms, preflight, read_json, write_dataset
+from datasets_builders import cases, layout_alarms, names_in, noted_files, only_alarm, write_layout
+from segpilot.config.schema import Data
+from segpilot.datasets.cases import Case
+from segpilot.datasets.patients import likely_group, patient_of
+from segpilot.errors import ConfigError
+
+PARTS = {1: "train", 2: "train", 3: "train", 4: "val", 5: "test", 6: "test"}
+
+
+def table(header, row, delimiter=","):
+    rows = [row.format(number=number, part=part, age=7 - number) for number, part in PARTS.items()]
+    return "\n".join(filter(None, [header, *rows])).replace(",", delimiter)
+
+
+def names_by_part(*parts):
+    return [f"s{number:04}" for number, part in PARTS.items() if part in parts]
+
+
+SPLITS = {
+    "TotalSegmentator": {"meta.csv": table("image_id,age,gender,split", "s000{number},{age},f,{part}", ";")},
+    "no header": {"split.txt": table("", "s000{number} {part}")},
+    "other titles": {
+        "info/cohort.tsv": table("Our study\n\nage,Subject ID,usage", "{age},S000{number},{part} set", "\t")
+    },
+    "bare numbers": {"split.csv": table("age,id,split", "{age},{number},{part}")},
+    "paths": {"split.csv": table("file,split", "C:\\scans\\s000{number},{part}")},
+    "a column a part": {"split.csv": "train,val,test\ns0001,s0004,s0005\ns0002,,s0006\ns0003"},
+    "JSON": {"split.json": json.dumps({part: names_by_part(part) for part in ("train", "val", "test")})},
+    "JSON by case": {"parts.json": json.dumps({f"s{number:04}": part for number, part in PARTS.items()})},
+    "lists": {f"splits/{part}_ids.txt": "\n".join(names_by_part(part)) for part in ("train", "val", "test")},
+}
+
+
+def write_files(files):
+    for name, text in files.items():
+        Path("data", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("data", name).write_text(text)
+
+
+@pytest.fixture
+def subjects():
+    write_layout(["s000#/ct"], "s000#/mask", PARTS)
+
+
+@pytest.mark.parametrize("kind", SPLITS)
+def test_a_table_of_the_split_is_followed(kind, subjects):
+    write_files(SPLITS[kind])
+    report = preflight()
+    assert not layout_alarms(report)
+    assert {case.name: case.part for case, _ in report.survey.scanned} == {
+        "s0001": "training",
+        "s0002": "training",
+        "s0003": "training",
+        "s0004": "validation",
+    }
+    assert {file[:5] for file in noted_files(report)} == {"s0005", "s0006"}
+
+
+def test_the_test_set_stays_out_of_every_fold(subjects):
+    write_files(SPLITS["TotalSegmentator"])
+    assert cases(data={"fold": 1}).keys() == {*names_by_part("train", "val")}
+    assert names_in("training", data={"fold": "all"}) == {*names_by_part("train", "val")}
+    assert not names_in("validation", data={"fold": "all"})
+
+
+def test_a_table_of_patients_splits_their_scans():
+    write_layout(["sub-#_ses-1"], "sub-#_ses-1_seg", PARTS)
+    write_layout(["sub-#_ses-2"], "sub-#_ses-2_seg", PARTS)
+    write_files({"participants.tsv": table("participant_id,split", "sub-{number},{part}", "\t")})
+    assert names_in("validation") == {"sub-4_ses-1", "sub-4_ses-2"}
+    assert len(cases()) == 8
+
+
+def test_a_column_of_folds_is_followed(subjects):
+    write_files({"folds.csv": "case,fold\n" + "".join(f"s000{number},{1 + number % 3}\n" for number in PARTS)})
+    assert names_in("validation") == {"s0003", "s0006"}
+    assert names_in("validation", data={"fold": 2}) == {"s0002", "s0005"}
+    with pytest.raises(ConfigError, match="lists 3 folds"):
+        cases(data={"fold": 3})
+
+
+@pytest.mark.parametrize(
+    ("files", "said"),
+    [
+        ({"split.csv": table("id,split", "other{age}x,{part}")}, "names none of the cases"),
+        ({"split.csv": table("id,split", "s000{number},{part}") + "\ns0001,test"}, "s0001 in two places"),
+        ({"split.csv": table("id,split", "s000{number},{part}").replace("1,train", "1,maybe")}, "no part to 1 case"),
+        ({"split.xlsx": "PK"}, "can't be read as one"),
+    ],
+)
+def test_a_table_that_cant_be_followed_whole_is_warned_of(files, said, subjects):
+    write_files(files)
+    assert said in only_alarm("split-table").message
+
+
+def test_of_two_tables_that_disagree_the_user_chooses(subjects):
+    write_files({"a.csv": table("id,split", "s000{number},{part}"), "b.csv": table("id,split", "s000{age},{part}")})
+    first, second = layout_alarms()
+    assert (first.files, second.files) == (["a.csv"], ["b.csv"])
+    assert names_in("validation", data={"datalist": "b.csv"}) == {"s0003"}
+
+
+def test_a_table_that_holds_out_what_the_datalist_trains_on_is_warned_of():
+    write_dataset("data")
+    write_files({"meta.csv": "id,split\ncase0,test\ncase1,train\ncase2,train\ncase3,val"})
+    finding = only_alarm("split-table")
+    assert finding.fix == {"data": {"exclude": ["case0"]}}
+    assert not layout_alarms(**finding.fix)
+
+
+def test_tables_of_other_things_raise_no_alarm(subjects):
+    write_files(
+        {
+            "survival.csv": table("id,age,grade", "s000{number},{age},HGG"),
+            "README.txt": "We train on these, and test elsewhere.\nSee the paper.",
+            "training_notes.txt": "Started on Monday.\ns0001 looked odd.\nAsk about it.",
+            "dataset_description.json": '{"Name": "test", "BIDSVersion": "1.8.0"}',
+        }
+    )
+    assert not preflight().survey.dataset.remarks
+
+
+def test_parts_in_file_names_are_followed():
+    write_layout(["images/train_#"], "labels/train_#", (1, 2))
+    write_layout(["images/val_#"], "labels/val_#", (3,))
+    write_layout(["images/test_#"], "labels/test_#", (4,))
+    assert (names_in("training"), names_in("validation")) == ({"train_1", "train_2"}, {"val_3"})
+
+
+def named(*paths):
+    return [Case(Path(path).name, (Path("data", path, "ct.nii"),)) for path in paths]
+
+
+@pytest.mark.parametrize(
+    ("paths", "patients"),
+    [
+        (["patient001_frame01", "patient001_frame12", "patient002_frame01"], 2),
+        (["sub-ab1_ses-1", "sub-ab1_ses-2", "sub-ab2_ses-1"], 2),
+        (["BraTS-GLI-00005-100", "BraTS-GLI-00005-101", "BraTS-GLI-00006-100", "BraTS-GLI-00009-100"], 3),
+        (["MS07_baseline", "MS07_followup", "MS08_baseline"], 2),
+        (["case_1_tp1", "case_1_tp2", "case_1_tp3", "case_2_tp1"], 2),
+        (["P1_20200131", "P1_20210502", "P2_20190907", "phantom"], 3),
+        (["017_ED", "017_ES", "018_ED", "018_ES"], 2),
+        (["p1/2019-01-31", "p1/2020-02-07", "p2/2018-03-04", "p3/2017-05-06"], 3),
+        (["hippocampus_001", "hippocampus_003", "hippocampus_004"], None),
+        (["patient1", "patient2", "patient10"], None),
+        (["site1_01", "site1_02", "site2_01", "site2_02", "site3_01"], None),
+        (["2019_001", "2019_002", "2019_003", "2020_001"], None),
+        (["Brats17_TCIA01_101_1", "Brats17_TCIA01_102_1", "Brats17_2013_2_1"], None),
+        (["BraTS20_Training_001", "BraTS20_Training_002"], None),
+        (["batch1/a1", "batch1/a2", "batch2/a3", "batch3/a4"], None),
+        (["HGG/a1", "HGG/a2", "LGG/a3", "MEN/a4"], None),
+    ],
+    ids=lambda value: value[0] if isinstance(value, list) else None,
+)
+def test_names_suggest_patients_only_where_scans_repeat(paths, patients):
+    group = likely_group(named(*paths), "data")
+    if patients is None:
+        assert group is None
+    else:
+        data = Data(root="data", modality="CT", group=group)
+        assert len({patient_of(case, data) for case in named(*paths)}) == patients
+
+
+def test_a_patient_is_never_guessed():
+    case = named("patient1_frame1")[0]
+    assert patient_of(case, Data(root="data", modality="CT")) is None
+    with pytest.raises(ConfigError, match="finds no patient"):
+        patient_of(case, Data(root="data", modality="CT", group="^sub-(.)"))
+
+
+def test_the_cure_of_a_leak_in_the_data_sets_own_split_draws_a_fold():
+    write_layout(["train/p#_pre"], "train/p#_pre_seg", (1, 2, 3))
+    write_layout(["val/p1_post"], "val/p1_post_seg", (4,))
+    fix = only_alarm("split-leak").fix
+    assert fix["data"]["fold"] == 0
+    assert not layout_alarms(**fix)
+
+
+def test_scans_of_one_patient_on_both_sides_are_noticed():
+    write_layout(["patient1/patient1_frame#"], "patient1/patient1_frame#_gt", (1, 2))
+    write_layout(["patient2/patient2_frame#"], "patient2/patient2_frame#_gt", (3, 4))
+    assert not alarms(preflight(**alarms(preflight())["split-leak"].fix))
+
+
+def test_folds_cover_every_case_once_and_keep_patients_together():
+    write_layout(["images/p#_a"], "labels/p#_a", range(7))
+    write_layout(["images/p#_b"], "labels/p#_b", range(7))
+    folds = [cases(data={"fold": fold, "group": r"^(p\d+)_"}) for fold in range(5)]
+    held_out = [{name for name, case in fold.items() if case.part == "validation"} for fold in folds]
+    assert sorted(name for names in held_out for name in names) == sorted(folds[0])
+    assert all({name[:-1] + "b" for name in names} <= names for names in held_out)
+
+
+def test_an_unknown_case_to_exclude_is_an_error():
+    write_dataset("data")
+    assert "case1" not in cases(data={"exclude": ["CASE1"]})
+    with pytest.raises(ConfigError, match="Did you mean case1"):
+        cases(data={"exclude": ["case_1"]})
+
+
+def test_fold_0_is_nnunets(real_data):
+    root = real_data / "hippocampus"
+    ours = {case.images[0].name for case in cases(data={"root": str(root)}).values() if case.part == "validation"}
+    assert ours == {Path(entry["image"]).name for entry in read_json(root / "fold0.json")["validation"]}
+
+
+def test_test_cases_stay_out_under_other_titles():
+    write_layout(["Train_Data/images/c#"], "Train_Data/labels/c#", (1, 2))
+    write_layout(["test_set/images/c#"], "test_set/labels/c#", (3,))
+    assert cases().keys() == {"c1", "c2"}
+    rows = [
+        f"Train_Data/images/c{n}.nii.gz,Train_Data/labels/c{n}.nii.gz,{part}" for n, part in ((1, "train"), (2, "test"))
+    ]
+    Path("data/list.csv").write_text("\n".join(["image,label,phase", *rows]))
+    assert cases().keys() == {"c1"}
+    Path("data/list.csv").write_text("\n".join(["in,out", *(row.rpartition(",")[0] for row in rows)]))
+    assert alarms(preflight())["file-unpaired"].files == ["list.csv"]
