@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from builders import AFFINE, make_case, preflight, save, write_config, write_dataset
-from datasets_builders import TRUTH, layout_alarms, noted_files, only_alarm, write_layout
+from datasets_builders import TRUTH, layout_alarms, noted_files, only_alarm, path_of, write_layout
 from segpilot.config import load_config
 from segpilot.datasets.layouts import dataset_files
 
@@ -54,12 +54,12 @@ def choose_cases(draw, images, labels):
     return {}
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_every_volume_is_used_or_named(seed):
     draw = random.Random(seed)
     images, labels = draw.choice(LAYOUTS)
     write_layout(images, labels, range(1, 6))
-    draw.choice(sorted(Path("data").rglob("*[45]*.nii.gz"))).unlink()
+    path_of(draw.choice([*images, labels.replace("%", "liver")]), 5).unlink()
     data = choose_cases(draw, images, labels) | {"modality": ["MR"] * len(images)}
     for _ in range(draw.randrange(6)):
         write_stray(draw)

@@ -34,7 +34,7 @@ def test_channels_that_the_config_leaves_out_are_noted():
     write_layout(["b#_t1n", "b#_t1c", "b#_t2f"], "b#_seg")
     report = preflight(data={"modality": ["FLAIR", "T1"]})
     assert not layout_alarms(report)
-    assert file_names(report.survey.scanned[0].case) == ["b1_t2f", "b1_t1n"]
+    assert report.survey.dataset.channels == ["t2f", "t1n"]
     assert noted_files(report) == {f"b{number}_t1c.nii.gz" for number in NUMBERS}
 
 

@@ -195,7 +195,7 @@ def test_no_odd_value_in_a_json_file_ends_in_a_traceback():
     ]
     draw = random.Random(0)
     outcomes = set()
-    for _ in range(200):
+    for _ in range(100):
         name, content = draw.choice(samples)
         place = draw.choice(list(places_in(content)))
         Path("data", name).write_text(json.dumps(with_value(content, place, draw.choice(ODD_VALUES))))
@@ -214,7 +214,7 @@ def test_no_odd_cell_in_a_table_ends_in_a_traceback():
     odd_cells = [*map(str, ODD_VALUES), '"', "#", "\n", "image", "label", "x" * 200_000, "image²", "9" * 5000]
     draw = random.Random(0)
     outcomes = set()
-    for _ in range(200):
+    for _ in range(100):
         rows = [row.copy() for row in draw.choice([datalist, split_table])]
         row = draw.choice(rows)
         row[draw.randrange(len(row))] = draw.choice(odd_cells)

@@ -16,6 +16,7 @@ from datasets_builders import (
     names_in,
     noted_files,
     only_alarm,
+    path_of,
     write_layout,
     write_masks,
 )
@@ -74,7 +75,7 @@ def test_folders_are_read(layout):
     assert report.survey.class_voxels() == TRUTH
     case = next(case for case, _ in report.survey.scanned if case.name == name)
     assert all("10" in str(file) for file in case.files)
-    assert [file.as_posix() for file in case.images] == [f"data/{image}.nii.gz".replace("#", "10") for image in images]
+    assert list(case.images) == [path_of(image, 10) for image in images]
 
 
 @pytest.mark.parametrize("layout", ["a file a modality", "a file a structure", "VerSe"])

@@ -73,7 +73,8 @@ class _Covered:
 
     def has_file(self, file: Path) -> bool:
         while self._volumes:
-            self._real_files.update(map(os.path.realpath, volume_files(self._volumes.pop())))
+            files = filter(os.path.exists, volume_files(self._volumes.pop()))
+            self._real_files.update(map(os.path.realpath, files))
         return os.path.realpath(file) in self._real_files
 
     def has_spelling(self, file: Path) -> bool:

@@ -1,7 +1,6 @@
 """Cases from folders without a list."""
 
-import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,13 +10,11 @@ from segpilot.datasets.cases import Case, DataFolder, Dataset, LayoutError, Read
 from segpilot.datasets.channels import channel_key, in_channel_order, is_sequence
 from segpilot.datasets.names import Name, Words, case_name, folded, joined, shown
 from segpilot.datasets.pairing import Group, SameNameError, pair_by_file_name, pair_by_path, shortened
-from segpilot.datasets.pairing import pair as pair
-from segpilot.errors import DataError
-from segpilot.formats.readers import READERS, ending, open_volume, stem
+from segpilot.datasets.patients import with_bids_subjects
+from segpilot.formats.readers import READERS, ending, stem
 from segpilot.text import counted, listed
 
 _SETTLE = "To choose other files, give data.images and data.labels."
-_BIDS_SUBJECT = re.compile(r"sub-[A-Za-z0-9]+")
 
 
 def read_folders(folder: DataFolder) -> Dataset:
@@ -27,8 +24,7 @@ def read_folders(folder: DataFolder) -> Dataset:
     names = [Name.of(path, folder.root) for path in volumes]
     try:
         groups = _pair_by_usual_words(names, folder.config.labels.structures or ())
-        by_file_name = not groups
-        if by_file_name:
+        if not groups:
             groups = _pair_by_rarer_words(names) or _pair_by_content(names, folder, dataset)
     except SameNameError as error:
         readings = proposals.propose(volumes, folder.root, folder.config.data.modality)
@@ -38,12 +34,7 @@ def read_folders(folder: DataFolder) -> Dataset:
         groups = _with_approved_masks(groups, dataset)
     channels = _choose_channels(groups, folder, dataset)
     by_structure = _masks_are_structures(groups, channels, folder, dataset)
-    for group in groups:
-        case = _case(group, channels, by_structure)
-        subject = _BIDS_SUBJECT.match(case.name)
-        if by_file_name and subject:
-            case = replace(case, patient=subject[0])
-        dataset.cases.append(case)
+    dataset.cases = with_bids_subjects([_case(group, channels, by_structure) for group in groups])
     return dataset
 
 
@@ -268,48 +259,3 @@ def _missing_channel(path: Path, own_channel: str, channel: str) -> Path:
     if not own_channel or start < 0:
         return path.with_name(f"{channel}_{path.name}")
     return path.with_name(path.name[:start] + channel + path.name[start + len(own_channel) :])
-
-
-def unlabelled_cases(paths: Sequence[Path], namings: Sequence[Sequence[str]]) -> list[Case]:
-    """Scans without labels. Files are one case's channels only if one of the `namings` marks them so.
-
-    A naming has the words of each channel, as in ('t1', 'flair') for b1_t1 and b1_flair, or t1/b1 and flair/b1.
-    """
-    cases, left = [], [path for path in paths if not _has_channels(path)]
-    whole = sorted(set(paths) - set(left))
-    for naming in namings:
-        groups: dict[object, dict[int, Path]] = defaultdict(dict)
-        keys = {path: _channel_of(path, naming) for path in left}
-        for path, (key, channel) in keys.items():
-            if channel is not None:
-                groups[key].setdefault(channel, path)
-        complete = {key: files for key, files in groups.items() if len(files) == len(naming)}
-        if naming[0] == "0000" and any(key in complete and channel is None for key, channel in keys.values()):
-            continue  # case_0000 and case_0001 are numbered cases, unless there are two channels
-        for files in complete.values():
-            images = tuple(files[channel] for channel in range(len(naming)))
-            cases.append(Case(case_name(images[:1], naming[0].split("_")), images))
-        taken = {image for case in cases for image in case.images}
-        # What remains of a complete case is a sequence that training didn't use.
-        left = [
-            p for p, (key, channel) in keys.items() if p not in taken and (channel is not None or key not in complete)
-        ]
-    return cases + [Case(case_name([path]), (path,)) for path in sorted([*whole, *left])]
-
-
-def _channel_of(path: Path, naming: Sequence[str]) -> tuple[object, int | None]:
-    """What a file's name shares with the rest of its case, and which channel it is."""
-    folder, name = path.absolute().parent, "_" + "_".join(Name.of(path, path.parent).words)
-    for channel, words in sorted(enumerate(naming), key=lambda entry: -len(entry[1])):
-        if name.endswith(f"_{words}"):
-            return (folder, name.removesuffix(f"_{words}")), channel
-        if joined(folder.name) == words and len(naming) > 1:
-            return (folder.parent, name), channel
-    return (folder, name.rpartition("_")[0]), None
-
-
-def _has_channels(path: Path) -> bool:
-    try:
-        return open_volume(path).channels > 1
-    except DataError:
-        return False

@@ -17,7 +17,8 @@ from segpilot.datasets.folders import read_folders
 from segpilot.datasets.inventory import Inventory, foreign_ending, is_our_report, is_text
 from segpilot.datasets.names import Name, folded, on_disk
 from segpilot.datasets.patterns import read_patterns
-from segpilot.datasets.split_tables import apply_split_tables, is_split_table
+from segpilot.datasets.split_files import is_split_table
+from segpilot.datasets.split_tables import apply_split_tables
 from segpilot.datasets.splits import apply_named_parts
 from segpilot.datasets.stored import StoredLayout, as_release_0_1_saw
 from segpilot.errors import ConfigError, DataError, SegpilotError

@@ -167,6 +167,7 @@ def pair_by_file_name(images: Sequence[Name], labels: Sequence[Name]) -> Pairing
     counts only if both images and labels lie under it: the others tell a file's kind, and not its case.
     """
     shared = _folder_words(images) & _folder_words(labels)
+    shared |= _words_of_case_folders(images) | _words_of_case_folders(labels)
     words = {name: _case_words(name, shared) for name in (*images, *labels)}
     images_by_start: dict[_Key, list[Name]] = defaultdict(list)
     for image in images:
@@ -180,8 +181,12 @@ def pair_by_file_name(images: Sequence[Name], labels: Sequence[Name]) -> Pairing
         if longest and len(images_by_start[longest]) <= MAX_IMAGES_PER_CASE:
             labels_by_start[longest].append(label)
 
+    # What the names of other cases start with too, such as a site, is no case's name.
+    too_short = {_Key(start.part, start.words[:n]) for start in labels_by_start for n in range(len(start.words))}
     matches = []
     for start, its_labels in labels_by_start.items():
+        if start in too_short:
+            continue
         length = len(start.words)
         image_rests = {image: words[image][length:] for image in images_by_start[start]}
         label_rests = {label: words[label][length:] for label in its_labels}
@@ -200,6 +205,12 @@ class _Match:
 def _folder_words(names: Sequence[Name]) -> set[str]:
     words = {word for name in names for word in name.folder}
     return {word for word in words if word not in _BIDS_DATA_TYPES and not is_sequence(word)}
+
+
+def _words_of_case_folders(names: Sequence[Name]) -> set[str]:
+    """A numbered folder with few files in it is a case's, even if the case lacks its partner."""
+    counts = Counter(word for name in names for word in set(name.folder) if _is_identifier(word))
+    return {word for word, count in counts.items() if count <= min(MAX_IMAGES_PER_CASE, len(names) / 3)}
 
 
 def _case_words(name: Name, shared: set[str]) -> Words:

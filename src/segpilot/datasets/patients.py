@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from segpilot.config.schema import Data
@@ -15,7 +16,7 @@ _TIME_POINT = (
     r"|ed|es|insp|exp|inhale|exhale|left|right|(?:19|20)\d\d[-_]?[01]\d[-_]?[0-3]\d"
 )
 _NAMED_PATIENT = r"(?i)^((?:patient|pat|subject|sub)[-_]?\d+)"
-_BIDS_SUBJECT = r"^(sub-[A-Za-z0-9]+)"
+_BIDS_SUBJECT = r"^(sub-[A-Za-z0-9]+)(?:_|$)"
 _BEFORE_TIME_POINT = rf"(?i)^(.*?\d[a-z]*)[-_ .]+(?:{_TIME_POINT})(?:[-_ .]|$)"
 _BEFORE_LAST_NUMBER = r"^(.*\d)[-_ .]+\d+$"
 _COHORT = re.compile(r"(?i)site|cent(er|re)|hospital|institut|scanner|vendor|batch|fold|part\b|part\d|cohort|group|set")
@@ -51,6 +52,17 @@ def _search(group: str, case: Case, root: str) -> str | None:
         return None
     patient = found[1] if found.lastindex else found[0]
     return folded(patient or case.name)
+
+
+def with_bids_subjects(cases: list[Case]) -> list[Case]:
+    """BIDS names declare their patient, as sub-07_ses-2 does. That matters if a subject has several scans."""
+    if not _has_repeats(_patients_by_name(_BIDS_SUBJECT, cases)):
+        return cases
+    completed = []
+    for case in cases:
+        subject = re.search(_BIDS_SUBJECT, case.name)
+        completed.append(replace(case, patient=subject[1]) if subject else case)
+    return completed
 
 
 def likely_group(cases: Sequence[Case], root: str) -> str | None:

@@ -110,19 +110,3 @@ def _case(files: _Files, image_patterns: Sequence[str], root: Path) -> Case:
         images.append(files.images.get(channel) or on_disk(root, pattern.replace("{case}", files.name)))
     structures = {name: path for name, path in files.labels.items() if name is not None}
     return Case(files.name, tuple(images), files.labels.get(None), structures)
-
-
-def match_scans(paths: Sequence[Path], images: Sequence[str]) -> list[Case]:
-    """Scans to predict, grouped by the file names of the channels' patterns."""
-    tails = [pattern.rpartition("/")[2] for pattern in images]
-    by_name = len(set(tails)) == len(tails)
-    matchers = [re.compile(f"(?:^|.*/){matcher(p).pattern}", re.I) for p in (tails if by_name else images)]
-    found: dict[tuple[Path | None, str], dict[int, Path]] = {}
-    for path in paths:
-        hits = [(n, hit) for n, m in enumerate(matchers) if (hit := m.fullmatch(path.absolute().as_posix()))]
-        if hits:
-            channel, hit = min(hits, key=lambda entry: sum(map(len, entry[1].groups())))
-            name = hit.groupdict().get("case") or path.absolute().parent.name
-            one_folder = len({pattern.rpartition("/")[0] for pattern in images}) == 1
-            found.setdefault((path.parent if one_folder else None, name), {}).setdefault(channel, path)
-    return [Case(name, tuple(files[n] for n in sorted(files))) for (_, name), files in found.items()]

@@ -12,7 +12,7 @@ from pathlib import Path
 from segpilot.datasets.cases import MAX_CASES, PART_WORDS, Case, Dataset, Part, Remark, Unused
 from segpilot.datasets.channels import channel_key, is_sequence
 from segpilot.datasets.entries import MAX_BYTES, annotated_in, fold_number, listed_case
-from segpilot.datasets.names import as_file_name, folded, joined, on_disk, words_of
+from segpilot.datasets.names import as_file_name, folded, joined, words_of
 from segpilot.files import read_text
 
 DELIMITERS = ",;\t|"
@@ -168,9 +168,10 @@ def _drop_comments(table: _Table, path: Path, root: Path, dataset: Dataset) -> N
     for row in table.rows:
         if row.is_comment:
             written = [row.cell(column) for column in (*table.images, table.columns["label"])]
-            files = [on_disk(root, name) for name in written]
-            if all(written) and all(os.path.exists(file) for file in files):
-                with_files[row.line] = files
+            if all(written):
+                files = listed_case(root, written[:-1], written[-1]).files
+                if all(os.path.exists(file) for file in files):
+                    with_files[row.line] = files
     plain = [row for row in table.rows if not row.is_comment]
     if len(with_files) > len(plain):  # the table numbers its cases #1, #2 and so on
         table.rows = [row for row in table.rows if not row.is_comment or row.line in with_files]
