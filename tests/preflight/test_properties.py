@@ -10,7 +10,8 @@ import SimpleITK as sitk
 
 from builders import AFFINE, AXIS_ORDERS, SHAPE, alarms, make_case, preflight, rewrite, save, with_voxel, write_dataset
 from segpilot.formats import volume
-from segpilot.transforms.preprocessing import preprocess
+from segpilot.preflight.scan import label as label_scan
+from segpilot.transforms.preprocessing import preprocess_case
 
 LABEL = Path("data/labelsTr/case1.nii.gz")
 
@@ -18,6 +19,7 @@ LABEL = Path("data/labelsTr/case1.nii.gz")
 @pytest.fixture(autouse=True)
 def several_slabs(monkeypatch):
     monkeypatch.setattr(volume, "SLAB_VOXELS", 1000)
+    monkeypatch.setattr(label_scan, "BATCH_RUNS", 100)
 
 
 def stored_somehow(label, random):
@@ -42,16 +44,30 @@ def test_any_storage_of_a_sound_label_gives_the_same_counts_and_the_same_trainin
     settings = {"preprocess": {"spacing": [2, 1.1, 3], "crop_foreground": False}}
     plain = preflight(**settings)
     case, facts = plain.survey.scanned[1]
-    expected = preprocess(case, plain.config)["label"]
-    assert [entry.survivors for entry in facts.values.values()] == expected.ravel().bincount().tolist()
+    expected = preprocess_case(case, plain.config).label
     for seed in range(60):
         LABEL.write_bytes(stored_somehow(make_case(1)[1], np.random.default_rng(seed)))
         report = preflight(**settings)
         assert alarms(report).keys() == alarms(plain).keys(), seed
         for value, entry in report.survey.scanned[1].facts.values.items():
-            assert (entry.voxels, entry.survivors) == (facts.values[value].voxels, facts.values[value].survivors), seed
+            assert entry.voxels == facts.values[value].voxels, seed
             assert entry.centre == pytest.approx(facts.values[value].centre)
-        assert preprocess(case, report.config)["label"].equal(expected), seed
+        assert preprocess_case(case, report.config).label.equal(expected), seed
+
+
+def test_a_piece_survives_exactly_if_preprocessing_keeps_it():
+    write_dataset("data", cases=2)
+    outcomes = set()
+    for seed in range(40):
+        random = np.random.default_rng(seed)
+        label = make_case(1)[1]
+        label[tuple(random.integers(SHAPE))] = 3
+        LABEL.write_bytes(nib.Nifti1Image(label, AFFINE).as_reoriented(AXIS_ORDERS[random.integers(48)]).to_bytes())
+        report = preflight(num_classes=4, preprocess={"spacing": random.uniform(1, 2.5, 3).tolist()})
+        case, facts = report.survey.scanned[1]
+        assert facts.shapes[3].survives == (3 in preprocess_case(case, report.config).label), seed
+        outcomes.add(facts.shapes[3].survives)
+    assert outcomes == {True, False}
 
 
 def test_any_planted_value_is_found_where_it_is():

@@ -8,9 +8,9 @@ from segpilot.config import Config, load_config
 from segpilot.config.loading import config_files, parse_override
 from segpilot.config.yaml_text import Entry, commented
 from segpilot.datasets.layouts import dataset_files
-from segpilot.errors import ConfigError
+from segpilot.errors import ConfigError, explaining_file_errors
 from segpilot.files import write_json, write_text
-from segpilot.guard import Guard
+from segpilot.guard import Guard, holds_a_run
 from segpilot.preflight.fixes import fix_entries, flattened
 from segpilot.preflight.run import Report, check, check_folder, folder_config
 from segpilot.progress import Progress, silent
@@ -19,6 +19,7 @@ DEFAULT_CONFIG = Path("configs/btcv.yaml")
 _FIX_HEADER = "# Cures from `segpilot preflight --write-fix`. Check what each assumes.\n"
 
 
+@explaining_file_errors()
 def preflight(
     config: str | Path | None = None,
     overrides: Sequence[str] = (),
@@ -81,7 +82,7 @@ def _check_outputs(outputs: dict[str, str | Path | None], config: Config, config
     if existing:  # a new file replaces nothing, so the data set needn't be listed for it
         guard.protect(dataset_files(config), "a file of the data set")
         for path in existing:
-            if (path.parent / "split.json").is_file():
+            if holds_a_run(path.parent):
                 guard.protect_run(path.parent)
     for option, output in outputs.items():
         guard.check(output, option)

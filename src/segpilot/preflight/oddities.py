@@ -18,6 +18,7 @@ MAX_SHEAR_DEGREES = 1.0
 LOWEST_CT_PADDING = -4000  # scanners write -2000, -2048 or -3024 outside the scanned circle
 HIGHEST_HU = 4000
 NO_POSITION = "no position"
+OF_VALUES = ("image-padding", "image-wrapped", "intensity-outlier")  # the other codes are about headers
 
 WORDING = {  # by code: what was found, and the cure
     "image-padding": (
@@ -220,7 +221,7 @@ def _is_far_outside(padding: Padding, channel: _Channel) -> bool:
 
 def _looks_like_ct(facts: ChannelFacts) -> bool:
     has_air = share_between(facts.quantiles, -1100, -900) > 0
-    return has_air and facts.unpadded_low > -1100 and facts.unpadded_high < HIGHEST_HU
+    return has_air and -1100 < facts.unpadded_low < -300 and facts.unpadded_high < HIGHEST_HU
 
 
 def _other_modality(channel: _Channel) -> Oddity | None:

@@ -150,7 +150,7 @@ def _threshold_cures(numbering: Numbering, top: int, cause: str) -> list[Cure]:
     """For masks of 0 and `top` that were smeared into many values."""
     total = numbering.total
     labelled = total.total() - total[0]
-    has_middle_class = any(total[number] > 0.2 * labelled for number in total if 0.15 * top < number < 0.85 * top)
+    has_middle_class = any(total[number] > 0.2 * labelled for number in total if 0.25 * top < number < 0.7 * top)
     empties_a_label = any(0 < max(file, default=0) <= top // 2 for file in numbering.files)
     if has_middle_class or empties_a_label:
         return []

@@ -1,12 +1,14 @@
 """Findings about pooled data sets, in which some cases annotate only some of the classes."""
 
 import fnmatch
+import functools
 import glob
 import os
 import re
 from collections import defaultdict
+from pathlib import Path
 
-from segpilot.datasets.cases import Case
+from segpilot.datasets.cases import MAX_CASES, Case
 from segpilot.preflight.findings import Cure, Finding, Findings
 from segpilot.preflight.rules import rule
 from segpilot.preflight.survey import Survey
@@ -114,18 +116,24 @@ def _whole_groups(lacking: list[Case], cases: list[Case], present: dict[str, set
 
 def _in_sources(lacking: set[str], cases: list[Case]) -> set[str]:
     """The cases of every source that wholly lacks the class. A source is a folder, or the start of a name."""
-    sources: dict[str, set[str]] = defaultdict(set)
+    members: dict[str, list[Case]] = defaultdict(list)
     for case in cases:
-        for folder in case.label_files[0].parents[:3]:
-            sources[f"folder {folder}"].add(case.name)
-        for word in re.finditer(r"[^\W\d_]+|\d+(?=\D)", case.name):
-            sources[f"name {case.name[: word.end()]}"].add(case.name)
+        for source in _sources_of(case.name, case.label_files[0]):
+            members[source].append(case)
     grouped: set[str] = set()
-    for names in sources.values():
-        patients = {case.patient or case.name for case in cases if case.name in names} if names <= lacking else ()
-        if len(patients) >= LEAST_GROUP:
+    for group in members.values():
+        names = {case.name for case in group}
+        patients = {case.patient or case.name for case in group}
+        if names <= lacking and len(patients) >= LEAST_GROUP:
             grouped |= names
     return grouped
+
+
+@functools.lru_cache(maxsize=MAX_CASES)  # it is asked once for each class
+def _sources_of(name: str, label: Path) -> list[str]:
+    folders = [f"folder {folder}" for folder in label.parents[:3]]
+    starts = [f"name {name[: word.end()]}" for word in re.finditer(r"[^\W\d_]+|\d+(?=\D)", name)]
+    return folders + starts
 
 
 def _in_one_row(lacking: set[str], cases: list[Case]) -> set[str]:

@@ -1,12 +1,14 @@
 """Findings about where a class lies and how it hangs together: in the air, with gaps, or with specks."""
 
-from collections import Counter
+import itertools
 
 import numpy as np
 
+from segpilot.datasets.cases import Case
 from segpilot.preflight.findings import Culprit, Finding, Findings
+from segpilot.preflight.oddities import OF_VALUES
 from segpilot.preflight.rules import rule
-from segpilot.preflight.scan.facts import ClassShape, Gap, Piece, ValueFacts
+from segpilot.preflight.scan.facts import CaseFacts, ClassShape, Gap, Piece, ValueFacts
 from segpilot.preflight.survey import ClassInCase, Survey
 from segpilot.text import counted
 from segpilot.volumes.labels import IGNORED
@@ -31,7 +33,7 @@ def labels_in_the_air(survey: Survey) -> Findings:
         for value, entry in facts.values.items():
             if (survey.class_of[value] or 0) > 0 and entry.outside_body >= OUTSIDE_BODY:
                 in_air[value] = entry
-        if in_air and not any(channel.lowest == channel.highest for channel in facts.channels):
+        if in_air and not _scan_is_at_fault(survey, case, facts):
             value = max(in_air, key=lambda value: in_air[value].voxels)
             entry = in_air[value]
             detail = f"{entry.outside_body:.0%} of class {survey.named(survey.class_of[value] or 0)}"
@@ -43,6 +45,11 @@ def labels_in_the_air(survey: Survey) -> Findings:
             "the affine of another tool. Look at it with --html, and export it again."
         )
         yield Finding("label-in-air", "warning", summary, culprits, advice)
+
+
+def _scan_is_at_fault(survey: Survey, case: Case, facts: CaseFacts) -> bool:
+    is_blank = any(channel.lowest == channel.highest for channel in facts.channels)
+    return is_blank or any(oddity.code in OF_VALUES for oddity in survey.oddities[case.name])
 
 
 def _mirroring_hint(entry: ValueFacts) -> str:
@@ -59,7 +66,7 @@ def gaps_between_slices(survey: Survey) -> Findings:
         with_gaps = [label for label in labels if _abrupt_gaps(label.shape) and not _ignores_voxels(survey, label)]
         for label in with_gaps:
             gaps = _abrupt_gaps(label.shape)
-            if _is_rare(with_gaps, labels) or _is_drawn_on_single_slices(gaps):
+            if _is_rare(with_gaps, labels) or _is_drawn_on_single_slices(label.shape, gaps[0].axis):
                 gap = gaps[0]
                 slices = f"slice {gap.first}" if gap.first == gap.last else f"slices {gap.first} to {gap.last}"
                 detail = f"class {survey.named(number)} is missing from {slices} along axis {gap.axis}"
@@ -82,11 +89,11 @@ def _ignores_voxels(survey: Survey, label: ClassInCase) -> bool:
     return any(survey.class_of[value] == IGNORED for value in label.facts.values)
 
 
-def _is_drawn_on_single_slices(gaps: list[Gap]) -> bool:
+def _is_drawn_on_single_slices(shape: ClassShape, axis: int) -> bool:
     """Whether only every few slices are labelled. That is a fault even if every case shares it."""
-    ends = {(gap.axis, gap.last) for gap in gaps}
-    single_slices = Counter(gap.axis for gap in gaps if (gap.axis, gap.first - 2) in ends)
-    return max(single_slices.values(), default=0) >= 2
+    gaps = [gap for gap in shape.gaps if gap.axis == axis]
+    slices_between = [after.first - before.last - 1 for before, after in itertools.pairwise(gaps)]
+    return set(slices_between) == {1}
 
 
 def _is_rare(some: list[ClassInCase], labels: list[ClassInCase]) -> bool:

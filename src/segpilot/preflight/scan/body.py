@@ -8,7 +8,7 @@ from segpilot.preflight.scan.label import Sample
 from segpilot.volumes.grid import Grid, oriented_axes
 
 AIR_HU = -920  # lungs are denser
-DARK = 0.04  # in other scans, air lies within this share of the range above the lowest values
+DARK = 0.15  # in other scans, air lies within this share of the way from the lowest values to bright tissue
 WORTH_A_LOOK = 0.05  # the share of a value's voxels that must be as dark as air
 
 
@@ -54,7 +54,8 @@ def _air_level(channel: ChannelFacts) -> float:
     low = channel.quantiles[0]
     if low <= AIR_HU < 0 < channel.highest:
         return AIR_HU
-    return low + DARK * (channel.unpadded_high - low)
+    bright_tissue = channel.quantiles[-4]  # below an eighth of the voxels, so that hot spots don't count
+    return low + DARK * (bright_tissue - low)
 
 
 def _enclosed(tissue: np.ndarray) -> np.ndarray:
