@@ -7,6 +7,7 @@ that would make the CPU wait for a GPU, and `device.float64` each tensor that MP
 It says nothing about autocast, pinned memory, streams, cuDNN, NCCL or torch.compile. The tests marked `gpu` do.
 """
 
+import sys
 import traceback
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +24,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import segpilot
 from segpilot import parallel
-from segpilot.modeling import devices
+from segpilot.modeling import devices, optimizer
 
 DEVICE = torch.device("meta")
 SOURCE = str(Path(segpilot.__file__).parent)
@@ -59,6 +60,7 @@ def stand_in_device():
         warnings.filterwarnings("ignore", ".*to a meta parameter")
         patch.setattr(devices, "choose_device", lambda wanted: DEVICE)
         patch.setattr(parallel, "ThreadPoolExecutor", _pool_within(record))
+        _fuse_optimizers_as_on_cuda(patch)
         _make_torch_accept_the_device(patch)
         with _Construction(record), _Operations(record):
             yield record
@@ -95,8 +97,13 @@ def _make_torch_accept_the_device(patch):
     patch.setattr(torch.autocast, "__init__", autocast)
     patch.setattr(torch, "Generator", Generator)
     patch.setattr(torch, "save", save_values)
-    for optimizer in torch.optim.AdamW.__base__, torch.optim.SGD:
-        patch.setitem(optimizer.__init__.__globals__, "_device_dtype_check_for_fused", lambda *weights, **options: None)
+
+
+def _fuse_optimizers_as_on_cuda(patch):
+    can_be_fused, cuda = optimizer._can_be_fused, torch.device("cuda")
+    patch.setattr(optimizer, "_can_be_fused", lambda factory, arguments, device: can_be_fused(factory, arguments, cuda))
+    for module in "torch.optim.adam", "torch.optim.sgd":
+        patch.setattr(sys.modules[module], "_device_dtype_check_for_fused", lambda *weights, **options: None)
 
 
 class _Construction(TorchFunctionMode):

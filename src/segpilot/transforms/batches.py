@@ -135,9 +135,11 @@ class Batches:
         labels = []
         for case in cases:
             patch = run(chain, {"case": case, **self._held_volumes.get(case.name, {})}, case.name)
-            self._check_patch(patch)
-            images.append(_plain(patch["image"]).float())
-            labels.append(self._checked_label(_plain(patch["label"]), "augment", case.name))
+            image = _plain_tensor(patch, "image")
+            label = _plain_tensor(patch, "label")
+            self._check_shapes(image, label)
+            images.append(image.float())
+            labels.append(self._checked_label(label, "augment", case.name))
         return Batch(self._stack(images), self._stack(labels), [case.name for case in cases])
 
     def _finish(self, batch: Batch, index: int) -> Batch:
@@ -178,19 +180,12 @@ class Batches:
             return torch.stack(patches, out=pinned)
         return torch.stack(patches)
 
-    def _check_patch(self, patch: Any) -> None:
-        if not isinstance(patch, dict) or "image" not in patch or "label" not in patch:
-            raise ConfigError(
-                "augment: a transform must return one dictionary, with the image and the label. "
-                "train.batch_size counts the patches."
-            )
+    def _check_shapes(self, image: torch.Tensor, label: torch.Tensor) -> None:
         size = self.config.patch_size
-        image_shape = tuple(np.shape(patch["image"]))
-        label_shape = tuple(np.shape(patch["label"]))
-        if image_shape != (len(self.config.data.modality), *size) or label_shape != (1, *size):
+        if image.shape != (len(self.config.data.modality), *size) or label.shape != (1, *size):
             raise ConfigError(
-                f"augment: it turned a patch of {list(size)} into an image of {list(image_shape)} and a label "
-                f"of {list(label_shape)}. Rotations by 90 degrees need two axes of one length."
+                f"augment: it turned a patch of {list(size)} into an image of {list(image.shape)} and a label "
+                f"of {list(label.shape)}. Rotations by 90 degrees need two axes of one length."
             )
 
     def _checked_label(self, label: torch.Tensor, key: str, cases: str) -> torch.Tensor:
@@ -214,9 +209,17 @@ def seed_for(*numbers: int) -> int:
     return int(np.random.SeedSequence(numbers).generate_state(1)[0])
 
 
-def _plain(array: Any) -> torch.Tensor:
+def _plain_tensor(patch: Any, key: str) -> torch.Tensor:
     """A tensor without MONAI's metadata, whose bookkeeping would slow every operation of the network."""
-    return torch.as_tensor(array).as_subclass(torch.Tensor)
+    values = patch.get(key) if isinstance(patch, dict) else None
+    if isinstance(values, np.ndarray):
+        return torch.from_numpy(np.ascontiguousarray(values))  # torch takes no flipped view
+    if isinstance(values, torch.Tensor):
+        return values.as_subclass(torch.Tensor)
+    raise ConfigError(
+        f"augment: a transform must return one dictionary, with a tensor or an array under '{key}'. "
+        "train.batch_size counts the patches."
+    )
 
 
 @lru_cache(maxsize=8)
