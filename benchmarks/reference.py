@@ -1,10 +1,12 @@
-"""The plain MONAI way of doing each stage: the BTCV recipe, with MONAI's own transforms and metrics."""
+"""The plain MONAI way of doing each stage: the BTCV tutorial's recipe, with MONAI's own transforms and metrics."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from monai import transforms as mt
-from monai.data import CacheDataset, MetaTensor, list_data_collate
+from monai.data import CacheDataset, DataLoader, MetaTensor, list_data_collate
 from monai.inferers import sliding_window_inference
 from monai.losses import DiceCELoss
 from monai.metrics import DiceMetric
@@ -12,8 +14,10 @@ from monai.networks.nets import UNETR
 
 from segpilot.config import Config
 from segpilot.datasets.cases import Case
+from segpilot.parallel import usable_cores
 
 KEYS = ["image", "label"]
+CASES_PER_EPOCH = 24  # as in the tutorial, whose loader idles at the start of each epoch
 
 
 def files(case: Case) -> dict[str, Any]:
@@ -21,11 +25,12 @@ def files(case: Case) -> dict[str, Any]:
 
 
 def preprocessing(config: Config) -> list[Any]:
+    lowest, highest = config.preprocess.window_of(0)
     return [
         mt.LoadImaged(KEYS, ensure_channel_first=True, allow_missing_keys=True),
         mt.Orientationd(KEYS, "RAS", labels=None, allow_missing_keys=True),
         mt.Spacingd(KEYS, config.preprocess.spacing, mode=("bilinear", "nearest"), allow_missing_keys=True),
-        mt.ScaleIntensityRanged("image", *config.preprocess.window_of(0), 0, 1, clip=True),
+        mt.ScaleIntensityRanged("image", lowest, highest, 0, 1, clip=True),
         mt.CropForegroundd(KEYS, "image", allow_missing_keys=True),
     ]
 
@@ -33,9 +38,11 @@ def preprocessing(config: Config) -> list[Any]:
 def dataset(config: Config, cases: list[Case]) -> CacheDataset:
     augmentation = [
         mt.RandCropByPosNegLabeld(KEYS, "label", config.patch_size, 1, 1, config.train.batch_size, "image"),
-        *(mt.RandFlipd(KEYS, 0.1, axis) for axis in range(3)),
-        mt.RandRotate90d(KEYS, 0.1, max_k=3),
-        mt.RandShiftIntensityd("image", 0.1, prob=0.5),
+        mt.RandFlipd(KEYS, prob=0.1, spatial_axis=0),
+        mt.RandFlipd(KEYS, prob=0.1, spatial_axis=1),
+        mt.RandFlipd(KEYS, prob=0.1, spatial_axis=2),
+        mt.RandRotate90d(KEYS, prob=0.1, max_k=3),
+        mt.RandShiftIntensityd("image", offsets=0.1, prob=0.5),
     ]
     chain = mt.Compose([*preprocessing(config), *augmentation])
     return CacheDataset([files(case) for case in cases], chain, num_workers=2, progress=False)
@@ -45,30 +52,75 @@ def batch(cached: CacheDataset, index: int) -> dict[str, Any]:
     return list_data_collate([cached[index % len(cached)]])
 
 
+def endless_batches(cached: CacheDataset, device: torch.device) -> Iterator[dict[str, Any]]:
+    """From the tutorial's loader, but that its workers are kept from one epoch to the next."""
+    epoch = [index % len(cached) for index in range(max(len(cached), CASES_PER_EPOCH))]
+    loader = DataLoader(
+        cached,
+        num_workers=min(8, usable_cores()),
+        sampler=epoch,
+        persistent_workers=True,
+        pin_memory=device.type == "cuda",
+    )
+    while True:
+        yield from loader
+
+
+def dictionary_transforms(config: Config) -> mt.Compose:
+    """MONAI's counterparts of the config's `batch_augment`."""
+    transforms = []
+    for entry in config.batch_augment:
+        arguments = entry.arguments
+        if entry.name == "RandAffine":
+            arguments["mode"] = ("bilinear", "nearest")
+        keys = KEYS if entry.name in ("RandAffine", "RandFlip", "RandRotate90") else "image"
+        transforms.append(getattr(mt, f"{entry.name}d")(keys, **arguments))
+    return mt.Compose(transforms)
+
+
+@contextmanager
+def _without_tf32_products() -> Iterator[None]:
+    """torch's default, which segpilot changes while it works. The tutorial does let cuDNN tune its kernels."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
 class Trainer:
     """fp32, and a look at the loss on every step."""
 
     def __init__(self, config: Config, device: torch.device) -> None:
-        self.config, self.device = config, device
+        self.config = config
+        self.device = device
         self.network = UNETR(1, config.num_classes, config.patch_size, **config.model.arguments).to(device)
         self.optimizer = torch.optim.AdamW(self.network.parameters(), **config.optimizer.arguments)
         self.loss = DiceCELoss(to_onehot_y=True, softmax=True)
 
+    @_without_tf32_products()
     def step(self, image: torch.Tensor, label: torch.Tensor) -> float:
-        torch.set_float32_matmul_precision("highest")
-        loss = self.loss(self.network(image.to(self.device)), label.to(self.device))
+        logits = self.network(image.to(self.device))
+        loss = self.loss(logits, label.to(self.device))
         loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
         return loss.item()
 
     @torch.no_grad()
+    @_without_tf32_products()
     def predict(self, case: Case) -> torch.Tensor:
-        torch.set_float32_matmul_precision("highest")
         chain = mt.Compose(preprocessing(self.config))
         data = chain({"image": case.images[0]})
-        image, overlap = data["image"][None].to(self.device), self.config.inference.overlap
-        scores = sliding_window_inference(image, self.config.patch_size, 4, self.network.eval(), overlap, "gaussian")
+        scores = sliding_window_inference(
+            data["image"][None].to(self.device),
+            roi_size=self.config.patch_size,
+            sw_batch_size=4,
+            predictor=self.network.eval(),
+            overlap=self.config.inference.overlap,
+            mode="gaussian",
+        )
         return way_back(scores[0], data, chain).cpu()
 
 

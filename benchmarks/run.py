@@ -3,259 +3,327 @@
 import argparse
 import itertools
 import json
-import os
 import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from monai.data import DataLoader
+from monai.data import MetaTensor
 from monai.metrics import compute_hausdorff_distance
 from monai.networks import one_hot
 from monai.transforms import Compose
 
 import reference
-from measure import Process, agree, alone, compare, launch
-from segpilot.config import Config, load_config
-from segpilot.datasets.cases import Case
-from segpilot.evaluation.metrics import dice, score_case
+from measure import HEADER, Process, agree, alone, compare, launch
+from segpilot.config import Config
+from segpilot.evaluation.metrics import Structure, dice, score_case
 from segpilot.formats.readers import open_volume
-from segpilot.inference.models import Model
-from segpilot.inference.predict import predict
-from segpilot.inference.scan_grid import to_scan_grid
+from segpilot.inference.scan_grid import NetworkOutput, blocks_on_scan_grid, network_axis
+from segpilot.inference.stitching import Slab
 from segpilot.modeling.devices import Runtime
-from segpilot.modeling.post import PostTransforms
+from segpilot.modeling.heads import Head, build_head
 from segpilot.preflight import check
-from segpilot.progress import silent
-from segpilot.training.loop import train_step
-from segpilot.training.run import cache_cases
-from segpilot.training.state import State
+from segpilot.training.data import CheckedCase, cache_cases
+from segpilot.training.trainer import Trainer
+from segpilot.transforms.batch_augment import BatchAugment
 from segpilot.transforms.batches import Batch, Batches
 from segpilot.transforms.cache import cached
-from segpilot.transforms.preprocessing import preprocess
+from segpilot.transforms.preprocessing import Preprocessed, preprocess_case
+from workloads import CONFIGS, Scans, noise, predictor_of, race, take_steps, with_monais_augmentation
 
-CONFIGS = Path(__file__).parents[1] / "configs"
+CPU = torch.device("cpu")
 NNUNET_CHECK = """
 import sys
 from nnunetv2.experiment_planning.verify_dataset_integrity import verify_dataset_integrity
 verify_dataset_integrity(sys.argv[1], 2)
 """
+STAGES = [
+    "preflight",
+    "preprocessing",
+    "launch",
+    "batches",
+    "augmentation",
+    "validation",
+    "way_back",
+    "metrics",
+    "steps",
+    "cuda",
+]
 
 
 class Bench:
-    def __init__(self, root: Path, scratch: Path, rounds: int, nnunet_python: str | None) -> None:
-        self.root, self.scratch, self.rounds, self.nnunet_python = root.resolve(), scratch, rounds, nnunet_python
-        self.report = check(self.configured("btcv"))
-        if not self.report.ok:
-            raise SystemExit(f"{root} fails the preflight of configs/btcv.yaml")
-        self.config, self.scanned = self.report.config, self.report.survey.scanned
-        self.cases = [case for case, _ in self.scanned]
+    """Has a method for each of the STAGES, which prints that stage's rows."""
 
-    def configured(self, name: str, *overrides: str) -> Config:
-        places = f"data.root={self.root}", f"cache_dir={self.scratch / 'cache'}"
-        return load_config(CONFIGS / f"{name}.yaml", [*places, *overrides])
+    def __init__(self, root: Path, scratch: Path, rounds: int, nnunet_python: str | None) -> None:
+        self.scratch = scratch
+        self.rounds = rounds
+        self.nnunet_python = nnunet_python
+        self.scans = Scans(root, scratch / "cache")
+        self.config = self.scans.config
+        self.cases = self.scans.cases
 
     @cached_property
-    def first(self) -> dict[str, Any]:
-        return preprocess(self.cases[0], self.config)
+    def first(self) -> Preprocessed:
+        return preprocess_case(self.cases[0], self.config)
 
-    def scores(self, classes: int = 14) -> torch.Tensor:
-        """Like a trained network's: the label two voxels off, under noise."""
-        label = self.first["label"].long().roll((2, 1), (1, 2))
-        scores = torch.empty(classes, *label.shape[1:]).uniform_(generator=torch.Generator().manual_seed(0))
-        return scores.scatter_(0, label, 4.0)
-
-    def linked(self, copies: int) -> Path:
-        """The cases in nnU-Net's layout, each under `copies` names."""
-        folder = self.scratch / f"Dataset{copies:03}_linked"
-        for name in ("imagesTr", "labelsTr"):
-            (folder / name).mkdir(parents=True, exist_ok=True)
-        for number, case in enumerate(self.cases * copies):
-            for link, file in (f"imagesTr/c{number}_0000", case.images[0]), (f"labelsTr/c{number}", case.label):
-                if not (folder / f"{link}.nii.gz").exists():
-                    (folder / f"{link}.nii.gz").symlink_to(file)
-        described = {"channel_names": {0: "CT"}, "labels": {name: n for n, name in enumerate(self.config.names)}}
-        described |= {"numTraining": len(self.cases) * copies, "file_ending": ".nii.gz"}
-        (folder / "dataset.json").write_text(json.dumps(described))
-        return folder
+    def head(self, classes: int) -> Head:
+        return build_head(self.config.model_copy(update={"num_classes": classes, "class_names": None}))
 
     def preflight(self) -> None:
         def ours(copies: int = 1, afresh: bool = True) -> Process:
             if afresh:
                 shutil.rmtree(self.scratch / "facts", ignore_errors=True)
-            settings = f"data.root={self.linked(copies)}", f"cache_dir={self.scratch}", "preflight.accept=split-leak"
             command = [sys.executable, "-m", "segpilot", "preflight", "--config", CONFIGS / "btcv.yaml"]
-            return launch([*command, *(f"--set={setting}" for setting in settings)])
+            command.append(f"--set=data.root={self._linked(copies)}")
+            command.append(f"--set=cache_dir={self.scratch}")
+            command.append("--set=preflight.accept=split-leak")
+            return launch(command)
+
+        def theirs() -> Process:
+            return launch([self.nnunet_python, "-c", NNUNET_CHECK, self._linked(1)])
 
         stage = f"preflight of {len(self.cases)} cases"
         if self.nnunet_python:
-            theirs = [self.nnunet_python, "-c", NNUNET_CHECK, self.linked(1)]
-            compare(f"{stage}, beside nnU-Net's check", ours, lambda: launch(theirs), self.rounds)
+            compare(f"{stage}, beside nnU-Net's check", ours, theirs, self.rounds)
         else:
             alone(stage, ours)
         alone("the same again, on unchanged files", lambda: ours(afresh=False))
-        alone("preflight of ten times the cases", lambda: ours(10))
+        alone("preflight of ten times the cases", lambda: ours(copies=10))
+
+    def _linked(self, copies: int) -> Path:
+        """The cases in nnU-Net's layout, each under `copies` names."""
+        folder = self.scratch / f"Dataset{copies:03}_linked"
+        if folder.exists():
+            return folder
+        (folder / "imagesTr").mkdir(parents=True)
+        (folder / "labelsTr").mkdir()
+        for number, case in enumerate(self.cases * copies):
+            (folder / f"imagesTr/c{number}_0000.nii.gz").symlink_to(case.images[0])
+            (folder / f"labelsTr/c{number}.nii.gz").symlink_to(case.label)
+        description = {
+            "channel_names": {0: "CT"},
+            "labels": {name: number for number, name in enumerate(self.config.names)},
+            "numTraining": len(self.cases) * copies,
+            "file_ending": ".nii.gz",
+        }
+        (folder / "dataset.json").write_text(json.dumps(description))
+        return folder
 
     def preprocessing(self) -> None:
-        (case, facts), chain, numbers = (
-            self.scanned[0],
-            Compose(reference.preprocessing(self.config)),
-            itertools.count(),
-        )
+        checked = self.scans.checked[0]
+        chain = Compose(reference.preprocessing(self.config))
 
         def ours() -> None:
-            cached(case, facts.digests, self.config.model_copy(update={"cache_dir": f"{self.scratch}/{next(numbers)}"}))
+            empty_cache = tempfile.mkdtemp(dir=self.scratch)
+            cached(checked.case, checked.digests, self.config.model_copy(update={"cache_dir": empty_cache}))
 
-        _, theirs = compare(
-            "preprocess one case into the cache", ours, lambda: chain(reference.files(case)), self.rounds
-        )
+        def theirs() -> dict[str, Any]:
+            return chain(reference.files(checked.case))
+
+        peer = compare("preprocess one case into the cache", ours, theirs, self.rounds).theirs
         # The crops can differ by a voxel: ours is taken before resampling, and MONAI's after.
-        shift = (
-            np.linalg.solve(self.first["resampling"].target.affine, theirs["image"].affine.numpy())[:3, 3]
-            .round()
-            .astype(int)
-        )
-        for key, tolerance in ("image", 1e-3), ("label", 0):
-            own = self.first[key][:, *(slice(max(0, by), None) for by in shift)]
-            peer = theirs[key].as_tensor()[:, *(slice(max(0, -by), None) for by in shift)]
-            common = tuple(slice(min(sizes)) for sizes in zip(own.shape, peer.shape, strict=True))
-            agree(f"the {key}", (own[common] - peer[common]).abs().max().item(), tolerance)
+        their_grid_in_ours = np.linalg.solve(self.first.resampling.target.affine, peer["image"].affine.numpy())
+        shift = their_grid_in_ours[:3, 3].round().astype(int)
+        agree("the image", largest_difference(self.first.image, peer["image"].as_tensor(), shift), 1e-3)
+        agree("the label", largest_difference(self.first.label, peer["label"].as_tensor(), shift), 0)
 
     def launch(self) -> None:
         def ours() -> Batch:
-            report = check(self.config)
-            return Batches(self.config, cache_cases(report.survey.scanned, self.config, silent), torch.device("cpu"))[0]
+            scanned = check(self.config).survey.scanned
+            checked = [CheckedCase(entry.case, entry.facts.digests) for entry in scanned]
+            return Batches(self.config, cache_cases(checked, self.config), CPU)[0]
+
+        def theirs() -> dict[str, Any]:
+            return reference.batch(reference.dataset(self.config, self.cases), 0)
 
         ours()
         time.sleep(2)  # until then, the new cache files' digests aren't trusted
         ours()
-        stage = f"second launch to the first batch, {len(self.cases)} cases"
-        compare(stage, ours, lambda: reference.batch(reference.dataset(self.config, self.cases), 0), 1)
+        compare(f"second launch to the first batch, {len(self.cases)} cases", ours, theirs, rounds=1)
 
     def batches(self) -> None:
-        cases, theirs = (
-            cache_cases(self.scanned[:3], self.config, silent),
-            reference.dataset(self.config, self.cases[:3]),
-        )
-        threads, steps = torch.get_num_threads(), itertools.count()
-        torch.set_num_threads(1)
+        cases = self.scans.cached(3)
+        dataset = reference.dataset(self.config, self.cases[:3])
+        ours = repeated(Batches(self.config, cases, CPU).__getitem__, 20)
+        theirs = repeated(lambda index: reference.batch(dataset, index), 20)
+        with one_thread():
+            compare("20 augmented batches of 4 patches, one thread", ours, theirs, self.rounds)
+            for count in 30, 300:
+                many = Batches(self.config, cases * (count // len(cases)), CPU)
+                alone(f"200 batches out of {count} cases", repeated(many.__getitem__, 200))
 
-        def repeated(make: Callable[[int], Any], times: int = 20) -> Callable[[], Any]:
-            return lambda: all(make(next(steps)) for _ in range(times))
+    def augmentation(self) -> None:
+        config = self.scans.recipe("btcv_dynunet", "patch_size=128", "train.batch_size=2")
+        cases = self.scans.cached(3)
+        loader = Batches(config, cases, CPU)
+        loader_with_monai = Batches(with_monais_augmentation(config), cases, CPU)
+        always = [entry.model_copy(update={"prob": 1}) for entry in config.batch_augment]
+        with one_thread():
+            self._augment("RandAffine on two 128^3 patches, one thread", config, always[:1], loader.load(0))
+            self._augment("... and the DynUNet recipe's four changes of intensity", config, always, loader.load(0))
+            stage = "the loader's work for 20 such batches, beside that with the recipe's list under `augment`"
+            compare(stage, repeated(loader.load, 20), repeated(loader_with_monai.load, 20), self.rounds)
 
-        ours = Batches(self.config, cases, torch.device("cpu")).__getitem__
-        stage = "20 augmented batches of 4 patches, one thread"
-        compare(stage, repeated(ours), repeated(lambda step: reference.batch(theirs, step)), self.rounds)
-        for count in 30, 300:
-            many = Batches(self.config, cases * (count // 3), torch.device("cpu"))
-            alone(f"200 batches out of {count} cases", repeated(many.__getitem__, 200))
-        torch.set_num_threads(threads)
+    def _augment(self, stage: str, config: Config, entries: list[Any], batch: Batch) -> None:
+        config = config.model_copy(update={"batch_augment": entries})
+        augment = BatchAugment(config)
+        chain = reference.dictionary_transforms(config)
+
+        def ours(seed: int) -> None:
+            augment(Batch(batch.image.clone(), batch.label.clone(), batch.cases), seed)
+
+        def theirs(seed: int) -> None:
+            chain.set_random_state(seed)
+            for image, label in zip(batch.image, batch.label, strict=True):
+                chain({"image": MetaTensor(image), "label": MetaTensor(label)})
+
+        compare(stage, repeated(ours, 1), repeated(theirs, 1), self.rounds)
 
     def validation(self) -> None:
-        def ours(scores: torch.Tensor) -> list[float | None]:
-            post = PostTransforms(self.config.model_copy(update={"num_classes": len(scores)}))
-            return [dice(*counts) for counts in post.overlap(scores, self.first["label"]).tolist()]
+        label = self.first.label
 
-        scores = self.scores()
-        stage, theirs = "post-transforms and Dice of one case", lambda: reference.dice(scores, self.first["label"])
-        own, peer = compare(stage, lambda: ours(scores), theirs, self.rounds)
+        def ours() -> list[float | None]:
+            counts = self.head(len(logits)).overlap(logits, label)
+            return [dice(*class_counts) for class_counts in counts.tolist()]
+
+        logits = trained_logits(label, 14)
+        own, peer = compare(
+            "post-transforms and Dice of one case", ours, lambda: reference.dice(logits, label), self.rounds
+        )
         agree("Dice", np.nanmax(np.abs(np.array(own, float) - peer)), 1e-6)
-        scores = self.scores(118)
-        alone("the same with 118 classes", lambda: ours(scores))
+        logits = trained_logits(label, 118)
+        alone("the same with 118 classes", ours)
 
     def way_back(self) -> None:
-        uncropped = self.config.preprocess.model_copy(update={"crop_foreground": False})
-        self.first = preprocess(self.cases[0], self.config.model_copy(update={"preprocess": uncropped}))
-        chain = Compose(reference.preprocessing(self.config)[:-1])  # no crop, so that both start from the same scores
-        data, scores = chain(reference.files(self.cases[0])), self.scores()
+        # Without the crop, both sides start from the same logits.
+        uncropped = preprocess_case(self.cases[0], self.scans.recipe("btcv", "preprocess.crop_foreground=false"))
+        chain = Compose(reference.preprocessing(self.config)[:-1])
+        data = chain(reference.files(self.cases[0]))
 
         def ours() -> np.ndarray:
-            return to_scan_grid([(scores, self.first["resampling"])])
+            return self._mask(logits, uncropped)
 
+        logits = trained_logits(uncropped.label, 14)
         stage = "from logits to the mask on the scan's grid"
-        own, peer = compare(stage, ours, lambda: reference.way_back(scores, data, chain), 1)
+        own, peer = compare(stage, ours, lambda: reference.way_back(logits, data, chain), rounds=1)
         agree("a share of the voxels", (own != peer.numpy()).mean(), 1e-5)
-        scores = self.scores(118)
+        logits = trained_logits(uncropped.label, 118)
         alone("the same with 118 classes", ours)
-        del self.first
+
+    def _mask(self, logits: torch.Tensor, case: Preprocessed) -> np.ndarray:
+        """What the Predictor makes of these logits."""
+        head = self.head(len(logits))
+        whole = Slab(network_axis(case.resampling, 2), 0, logits)
+        mask = np.zeros(open_volume(self.cases[0].label).grid.shape, np.int16, order="F")
+        for block in blocks_on_scan_grid([NetworkOutput(iter([whole]), case.resampling)], 2, head.background_logits()):
+            mask[block.index] = head.decode(block.logits[0]).numpy()
+        return mask
 
     def metrics(self) -> None:
         label = open_volume(self.cases[0].label)
         truth = label.read()[..., 0].astype(np.int16)
-        prediction = np.asfortranarray(to_scan_grid([(self.scores(), self.first["resampling"])]))
-        hot = [one_hot(torch.tensor(mask)[None, None], 14, torch.bool) for mask in (prediction, truth)]
+        prediction = self._mask(trained_logits(self.first.label, 14), self.first)
+        structures = [Structure(str(number), [number]) for number in range(1, 14)]
+        hot_prediction = one_hot(torch.tensor(prediction)[None, None], 14, torch.bool)
+        hot_truth = one_hot(torch.tensor(truth)[None, None], 14, torch.bool)
+        spacing = label.grid.spacing.tolist()
         own, peer = compare(
             "all metrics of one case, beside MONAI's HD95 alone",
-            lambda: score_case(prediction, truth, label.grid, [[number] for number in range(1, 14)], 2),
-            lambda: compute_hausdorff_distance(*hot, percentile=95, spacing=label.grid.spacing.tolist()),
+            lambda: score_case(prediction, truth, label.grid, structures, 2),
+            lambda: compute_hausdorff_distance(hot_prediction, hot_truth, percentile=95, spacing=spacing),
             self.rounds,
         )
-        agree("HD95, in mm,", np.abs([entry["hd95_mm"] for entry in own] - peer[0].numpy()).max(), 1e-4)
+        agree("HD95, in mm,", np.abs([entry.hd95_mm for entry in own] - peer[0].numpy()).max(), 1e-4)
 
-    def steps(self, compiled: bool = False) -> None:
-        small, full = ("hippocampus_unetr",), ("btcv", "train.batch_size=1")
-        variants = [(small, "precision=auto"), (small, "precision=fp32"), (small, "train.fused_attention=false")]
-        for recipe, setting in [(small, "train.compile=true")] if compiled else [*variants, (full, "precision=auto")]:
-            self._step(recipe[0], self.configured(*recipe, setting), setting, 20 if recipe is small else 1)
+    def steps(self) -> None:
+        self._steps("hippocampus_unetr", "precision=auto", 20)
+        self._steps("hippocampus_unetr", "precision=fp32", 20)
+        self._steps("hippocampus_unetr", "train.fused_attention=false", 20)
+        self._steps("btcv", "train.batch_size=1", 1)
 
     def compiled(self) -> None:
-        self.steps(compiled=True)
+        self._steps("hippocampus_unetr", "train.compile=true", 20)
 
-    def _step(self, name: str, config: Config, setting: str, steps: int) -> None:
+    def _steps(self, recipe: str, setting: str, steps: int) -> None:
+        config = self.scans.recipe(recipe, setting)
         runtime = Runtime.choose(config)
-        state, peer = State(config, runtime), reference.Trainer(config, runtime.device)
-        state.distribute(1)
-        shape = (config.train.batch_size, 1, *config.patch_size)
-        batch = Batch(torch.rand(shape), torch.randint(config.num_classes, shape), [])
+        trainer = Trainer(config, runtime)
+        peer = reference.Trainer(config, runtime.device)
+        batch = noise(config, runtime.device)
 
-        def ours(times: int = steps) -> float:
-            Runtime.choose(config)  # the peer turns TF32 off
-            return [train_step(state, [batch]) for _ in range(times)][-1].item()
+        def ours(steps: int = steps) -> None:
+            take_steps(trainer, itertools.repeat(batch), steps)
 
-        def theirs(times: int = steps) -> list[float]:
-            return [peer.step(batch.image, batch.label) for _ in range(times)]
+        def theirs(steps: int = steps) -> None:
+            for _ in range(steps):
+                peer.step(batch.image, batch.label)
 
-        ours(1), theirs(1)
-        compare(f"{steps} training steps of {name}, {setting} ({runtime.precision})", ours, theirs, self.rounds)
+        with runtime.active(), trainer.wrapped_network():
+            ours(1)
+            theirs(1)
+            compare(f"{steps} training steps of {recipe}, {setting} ({runtime.precision})", ours, theirs, self.rounds)
 
     def cuda(self) -> None:
         if not torch.cuda.is_available():
             print("| CUDA: not run, since there is no GPU | | | | | |")
             return
-        self.end_to_end(self.config, steps=50)
+        with race(self.scans, self.config) as both:
+            runtime = both.trainer.runtime
+            both.our_steps(50)
+            both.their_steps(50)
+            stage = f"50 steps with their data on {runtime}"
+            compare(stage, lambda: both.our_steps(50), lambda: both.their_steps(50), self.rounds)
 
-    def end_to_end(self, config: Config, steps: int) -> None:
-        runtime = Runtime.choose(config)
-        state, peer = State(config, runtime), reference.Trainer(config, runtime.device)
-        stream = Batches(config, cache_cases(self.scanned, config, silent), runtime.device).starting_at(0)
-        workers = min(8, os.cpu_count() or 1)
-        loader = DataLoader(reference.dataset(config, self.cases), workers, persistent_workers=True, pin_memory=True)
-        their_stream = (batch for _ in itertools.count() for batch in loader)
-
-        def ours() -> float:
-            Runtime.choose(config)
-            return [train_step(state, [next(stream)]) for _ in range(steps)][-1].item()
-
-        def theirs() -> list[float]:
-            return [peer.step(batch["image"], batch["label"]) for batch in itertools.islice(their_stream, steps)]
-
-        def our_mask() -> list[str]:
-            model = Model(config, state.model.eval(), Runtime.choose(config), list(range(config.num_classes)))
-            return predict([model], [Case("a", self.cases[0].images)], self.scratch / "masks", overwrite=True)
-
-        ours(), theirs()
-        compare(f"{steps} steps with their data on {runtime}", ours, theirs, self.rounds)
-        compare(f"one predicted scan on {runtime}", our_mask, lambda: peer.predict(self.cases[0]), self.rounds)
-        stream.close()
+            predictor = predictor_of(both.trainer)
+            case = self.cases[0]
+            stage = f"one predicted scan on {runtime}"
+            compare(stage, lambda: predictor.predict(case), lambda: both.peer.predict(case), self.rounds)
 
 
-STAGES = ["preflight", "preprocessing", "launch", "batches", "validation", "way_back", "metrics", "steps", "cuda"]
+def trained_logits(label: torch.Tensor, classes: int) -> torch.Tensor:
+    """Like a trained network's: the label two voxels off, under noise."""
+    shifted = label.long().roll((2, 1), (1, 2))
+    logits = torch.empty(classes, *label.shape[1:]).uniform_(generator=torch.Generator().manual_seed(0))
+    return logits.scatter_(0, shifted, 4.0)
+
+
+def largest_difference(ours: torch.Tensor, theirs: torch.Tensor, shift: np.ndarray) -> float:
+    """Where the two overlap. Their first voxel lies at `shift` in ours."""
+    for dim, offset in enumerate(shift.tolist(), start=1):
+        our_start = max(0, offset)
+        their_start = max(0, -offset)
+        length = min(ours.shape[dim] - our_start, theirs.shape[dim] - their_start)
+        ours = ours.narrow(dim, our_start, length)
+        theirs = theirs.narrow(dim, their_start, length)
+    return (ours - theirs).abs().max().item()
+
+
+def repeated(work: Callable[[int], Any], times: int) -> Callable[[], None]:
+    """A function that calls `work` so many times, each time with a number that it hasn't had yet."""
+    numbers = itertools.count()
+
+    def run() -> None:
+        for _ in range(times):
+            work(next(numbers))
+
+    return run
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def main() -> None:
@@ -268,7 +336,7 @@ def main() -> None:
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(arguments.root, Path(scratch), arguments.rounds, arguments.nnunet_python)
-        print("| stage | peer | segpilot | times as fast | peer's memory | segpilot's |\n|---|---|---|---|---|---|")
+        print(HEADER)
         for stage in arguments.only:
             getattr(bench, stage)()
 

@@ -1,0 +1,254 @@
+"""Test and time segpilot on this machine's GPU, and write one table for the docs. It needs no data. See docs/gpu.md."""
+
+import argparse
+import gc
+import itertools
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+import monai
+import torch
+
+import reference
+import segpilot
+from segpilot.api.demo import write_demo
+from segpilot.config import Config
+from segpilot.files import write_text
+from segpilot.modeling.devices import Runtime, choose_device, choose_precision
+from segpilot.parallel import usable_cores
+from segpilot.training.trainer import Trainer
+from segpilot.transforms.batches import Batches
+from segpilot.volumes.grid import format_shape
+from synthetic_ct import FULL_SHAPE, write_scans
+from workloads import Scans, noise, predictor_of, race, take_steps, with_monais_augmentation
+
+REPOSITORY = Path(__file__).parents[1]
+PARTS = ["tests", "demo", "steps", "prediction", "loader", "layout", "memory", "compile"]
+TARGET_SPEEDUP = 3
+LEAST_DEMO_DICE = 0.8
+SMALL_NETWORKS = {
+    "btcv": ["model.feature_size=4", "model.hidden_size=24", "model.mlp_dim=24", "model.num_heads=2"],
+    "btcv_dynunet": ["model.filters=[4, 8, 8, 8]"],
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    what: str
+    result: str
+    beside: str = ""
+    verdict: str = ""
+    failed: bool = False
+
+    def __str__(self) -> str:
+        cells = [self.what, self.result, self.beside, "**failed**" if self.failed else self.verdict]
+        return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+
+
+class Check:
+    """Has a method for each of the PARTS, which yields that part's rows. On the CPU, everything is small."""
+
+    def __init__(self, device: torch.device, scratch: Path) -> None:
+        self.device = device
+        self.scratch = scratch
+        self.is_small = device.type == "cpu"
+        self.timed_steps = 2 if self.is_small else 20
+        self.rounds = 1 if self.is_small else 3
+
+    @cached_property
+    def scans(self) -> Scans:
+        write_scans(self.scratch / "scans", (96, 96, 28) if self.is_small else FULL_SHAPE, count=2)
+        overrides = [f"device={self.device}"]
+        if self.is_small:
+            overrides += ["patch_size=32", "train.batch_size=2"]
+        return Scans(self.scratch / "scans", self.scratch / "cache", overrides)
+
+    def recipe(self, name: str, *overrides: str) -> Config:
+        smaller = SMALL_NETWORKS[name] if self.is_small else []
+        return self.scans.recipe(name, *smaller, *overrides)
+
+    def tests(self) -> Iterator[Row]:
+        command = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "--tb=short", "-rf", "tests/gpu"]
+        hidden_gpus = {"CUDA_VISIBLE_DEVICES": ""} if self.device.type != "cuda" else {}
+        done = subprocess.run(command, cwd=REPOSITORY, env=os.environ | hidden_gpus, capture_output=True, text=True)
+        output = (done.stderr + done.stdout).strip()
+        if done.returncode != 0:
+            print(output, file=sys.stderr)
+        yield Row("the `gpu` tests", output.rpartition("\n")[2], failed=done.returncode != 0)
+
+    def demo(self) -> Iterator[Row]:
+        overrides = [f"device={self.device}", f"cache_dir={self.scratch / 'cache'}"]
+        if self.is_small:
+            overrides.append("train.steps=4")
+        config = write_demo(self.scratch / "demo").config
+        started = time.perf_counter()
+        run = segpilot.train(config, overrides)
+        result = f"Dice {run.scores.mean_dice:.3f} in {time.perf_counter() - started:.0f} s"
+        has_not_learnt = not self.is_small and run.scores.mean_dice < LEAST_DEMO_DICE
+        yield Row(f"the demo, {run.config.train.steps} steps", result, failed=has_not_learnt)
+
+    def steps(self) -> Iterator[Row]:
+        with race(self.scans, self.recipe("btcv")) as both:
+            ours, theirs = self._seconds_per_step(both.our_steps, both.their_steps)
+        beside = f"{theirs * 1000:.0f} ms in the tutorial's fp32 loop"
+        yield Row("a step of btcv.yaml, with its data", f"{ours * 1000:.0f} ms", beside, _against_target(theirs / ours))
+
+    def prediction(self) -> Iterator[Row]:
+        config = self.recipe("btcv")
+        runtime = Runtime.choose(config)
+        predictor = predictor_of(Trainer(config, runtime))
+        peer = reference.Trainer(config, self.device)
+        case = self.scans.cases[-1]
+        with runtime.active():
+            first = _seconds(lambda: predictor.predict(case))
+            ours = _seconds(lambda: predictor.predict(case))
+            peer.predict(case)
+            theirs = _seconds(lambda: peer.predict(case))
+        result = f"{ours:.2f} s (the first: {first:.2f} s)"
+        yield Row(
+            "a scan, from file to mask", result, f"{theirs:.2f} s the tutorial's way", _against_target(theirs / ours)
+        )
+
+    def loader(self) -> Iterator[Row]:
+        config = self.recipe("btcv_dynunet")
+        trainer = Trainer(config, Runtime.choose(config))
+        cases = self.scans.cached()
+        with trainer.runtime.active():
+            without_data = self._time_on_noise(trainer)
+            for key, variant in ("batch_augment", config), ("augment", with_monais_augmentation(config)):
+                with closing(Batches(variant, cases, self.device).starting_at(0)) as stream:
+                    (seconds,) = self._seconds_per_step(lambda steps: take_steps(trainer, stream, steps))
+                yield Row(
+                    f"a step of btcv_dynunet.yaml, with `{key}`",
+                    f"{seconds * 1000:.0f} ms",
+                    f"{without_data * 1000:.0f} ms on a batch that is there",
+                    f"{seconds / without_data:.2f} times as long",
+                )
+
+    def layout(self) -> Iterator[Row]:
+        for name in "btcv", "btcv_dynunet":
+            contiguous = self._time_variant(name, torch.contiguous_format)
+            channels_last = self._time_variant(name, torch.channels_last_3d)
+            yield Row(
+                f"a step of {name}.yaml, channels-last",
+                f"{channels_last * 1000:.0f} ms",
+                f"{contiguous * 1000:.0f} ms without",
+                f"{contiguous / channels_last:.2f} times as fast",
+            )
+
+    def memory(self) -> Iterator[Row]:
+        overrides = [f"device={self.device}", f"cache_dir={self.scratch / 'cache'}"]
+        for model in "unetr", "dynunet", "swinunetr":
+            plan = segpilot.plan(self.scans.config.data.root, model=model, modality="CT", overrides=overrides)
+            patches = f"{plan.config.train.batch_size} patches of {format_shape(plan.config.patch_size)}"
+            what = f"the peak memory of `init --model {model}`, {patches}"
+            estimate = f"{plan.estimated_gb:.1f} GB estimated"
+            if plan.measured_gb is None:
+                yield Row(what, "measured only on CUDA", estimate)
+            else:
+                share = plan.measured_gb / plan.estimated_gb
+                yield Row(what, f"{plan.measured_gb:.1f} GB", estimate, f"{share:.2f} times the estimate")
+
+    def compile(self) -> Iterator[Row]:
+        for words, layout in ("", torch.contiguous_format), (" and channels-last", torch.channels_last_3d):
+            eager = self._time_variant("btcv", layout)
+            started = time.perf_counter()
+            compiled = self._time_variant("btcv", layout, "train.compile=true")
+            yield Row(
+                f"a step of btcv.yaml, with `train.compile`{words}",
+                f"{compiled * 1000:.0f} ms ({time.perf_counter() - started:.0f} s in all, with compiling)",
+                f"{eager * 1000:.0f} ms not compiled",
+                f"{eager / compiled:.2f} times as fast",
+            )
+
+    def _time_variant(self, name: str, layout: torch.memory_format, *overrides: str) -> float:
+        config = self.recipe(name, *overrides)
+        trainer = Trainer(config, Runtime.choose(config))
+        trainer.network.to(memory_format=layout)  # the optimiser has no state yet that would have to follow
+        with trainer.runtime.active(), trainer.wrapped_network():
+            return self._time_on_noise(trainer)
+
+    def _time_on_noise(self, trainer: Trainer) -> float:
+        batches = itertools.repeat(noise(trainer.config, self.device))
+        (seconds,) = self._seconds_per_step(lambda steps: take_steps(trainer, batches, steps))
+        return seconds
+
+    def _seconds_per_step(self, *sides: Callable[[int], None]) -> list[float]:
+        """The median for each side. They take turns, after one turn in which cuDNN tunes its kernels."""
+        turns = []
+        for _ in range(1 + self.rounds):
+            turns.append([_seconds(partial(side, self.timed_steps)) for side in sides])
+        return [statistics.median(times) / self.timed_steps for times in zip(*turns[1:], strict=True)]
+
+    def rows_of(self, part: str) -> Iterator[Row]:
+        """A part's rows. If it fails, the last of them says why."""
+        try:
+            yield from getattr(self, part)()
+        except Exception as error:
+            traceback.print_exc()
+            first_line = str(error).partition("\n")[0][:200]
+            yield Row(part, f"{type(error).__name__}: {first_line}", failed=True)
+        gc.collect()  # so that the next part finds the GPU's memory free
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    """Of work that waits for the device before it returns."""
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def _against_target(speedup: float) -> str:
+    outcome = "met" if speedup >= TARGET_SPEEDUP else "missed"
+    return f"{speedup:.1f} times as fast; the GPU's target of {TARGET_SPEEDUP} is {outcome}"
+
+
+def heading(device: torch.device) -> str:
+    runtime = Runtime(device, choose_precision("auto", device))
+    machine = f"On {runtime}, with {usable_cores()} cores, torch {torch.__version__} and MONAI {monai.__version__}."
+    if device.type == "cpu":
+        machine += " The networks and the scans are tiny, so the figures only show that the check runs."
+    return f"{machine}\n\n| check | segpilot | beside | verdict |\n|---|---|---|---|"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda", help="cuda (the default), cuda:1, mps, or cpu for a small run")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--out", type=Path, default=Path("runs/gpu-check.md"), help="default: %(default)s")
+    arguments = parser.parse_args()
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", arguments.device):
+        parser.error(f"--device must be cuda, cuda:N, mps or cpu, not {arguments.device!r}")
+    try:
+        device = choose_device(arguments.device)
+    except segpilot.SegpilotError as error:
+        parser.exit(2, f"{error}\nWithout a GPU, `make gpu-check DEVICE=cpu` runs the check small.\n")
+
+    lines = [heading(device)]
+    print(lines[0], flush=True)
+    any_failed = False
+    with tempfile.TemporaryDirectory() as scratch:
+        check = Check(device, Path(scratch))
+        for part in arguments.only:
+            for row in check.rows_of(part):
+                print(row, flush=True)
+                lines.append(str(row))
+                write_text(arguments.out, "\n".join(lines) + "\n")  # what is there survives a time limit
+                any_failed |= row.failed
+    print(f"\nThe table is in {arguments.out}.")
+    return 1 if any_failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
