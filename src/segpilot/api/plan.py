@@ -10,7 +10,7 @@ from pathlib import Path
 
 from segpilot.config import Config, load_config
 from segpilot.config.yaml_text import inline
-from segpilot.errors import ConfigError, SegpilotError
+from segpilot.errors import ConfigError, SegpilotError, explaining_file_errors
 from segpilot.files import write_text
 from segpilot.guard import Guard
 from segpilot.planning.draft import Source, as_config, as_text
@@ -49,6 +49,7 @@ class Plan:
     measured_gb: float | None
 
 
+@explaining_file_errors()
 def plan(
     folder: str | Path,
     out: str | Path | None = None,

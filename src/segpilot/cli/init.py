@@ -19,7 +19,7 @@ def run(arguments: Namespace, terminal: Terminal) -> int:
         labels=arguments.labels,
         minutes=arguments.minutes,
         memory=arguments.memory,
-        overrides=getattr(arguments, "set", []),
+        overrides=arguments.set,
         progress=terminal.progress,
     )
     preflight.show(planned.report, terminal)

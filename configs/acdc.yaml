@@ -1,0 +1,43 @@
+# A small DynUNet on single slices of ACDC's cardiac MRI, in about nine minutes on a CPU.
+# ACDC needs a registration. `segpilot init data/acdc --model dynunet` plans a 3D network for a GPU.
+num_classes: 4
+
+data:
+  root: data/acdc
+  modality: MR
+  group: '^(patient\d+)' # both frames of a patient stay on one side of the split
+
+preprocess:
+  spacing: [1.5625, 1.5625, 10] # there is no window, so each scan is z-scored
+
+patch_size: [96, 96, 1] # 15 cm of one slice, which holds the whole heart
+
+batch_augment:
+  - {name: RandAffine, prob: 0.5, rotate_range: [0, 0, 0.52], scale_range: [0.2, 0.2, 0], padding_mode: border}
+  - {name: RandScaleIntensity, prob: 0.3, factors: 0.25}
+  - {name: RandGaussianNoise, prob: 0.15, std: 0.1}
+  - {name: RandAdjustContrast, prob: 0.3, gamma: [0.7, 1.5]}
+
+model:
+  name: dynunet
+  filters: [16, 32, 48, 64, 96]
+  kernel_size: [[3, 3, 1], [3, 3, 1], [3, 3, 1], [3, 3, 1], [3, 3, 1]]
+  norm_name: batch
+
+loss: {name: DiceCELoss, include_background: false, batch: true}
+optimizer: {name: AdamW, lr: 3e-3, weight_decay: 1e-2}
+
+train:
+  max_minutes: 8
+  val_every: 5000
+  batch_size: 8
+  schedule: cosine
+  warmup: 0.03
+  clip_grad_norm: 2
+  balance_classes: true
+  patch_placement: anywhere
+  short_axis_first: true
+
+inference:
+  batch_size: 16
+  choose_postprocessing: true

@@ -1,0 +1,62 @@
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from segpilot.training.trainer import Trainer
+
+import segpilot
+from builders import preflight, read_json, rewrite, write_dataset
+from segpilot.training import trial
+
+
+@pytest.fixture(autouse=True)
+def short_trials(monkeypatch):
+    monkeypatch.setattr(trial, "SECONDS", 0)
+
+
+def test_a_trial_measures_and_leaves_nothing_behind(config):
+    report = preflight()
+    files = set(Path().rglob("*"))
+    random_state = torch.get_rng_state()
+    measured = trial.measure(report.config, report.survey)
+    for seconds in measured.step_seconds, measured.window_seconds, measured.preprocess_seconds:
+        assert 0 < seconds < math.inf
+    assert measured.peak_gb is None
+    assert set(Path().rglob("*")) == files
+    assert torch.get_rng_state().equal(random_state)
+
+
+def test_a_step_that_does_not_fit_takes_forever(config, monkeypatch):
+    monkeypatch.setattr(Trainer, "train_step", lambda self, batches: torch.empty(2**55))
+    report = preflight()
+    assert trial.measure(report.config, report.survey).step_seconds == math.inf
+
+
+@pytest.mark.gpu
+def test_the_peak_memory_grows_with_the_batch(config):
+    def peak_gb(batch_size):
+        report = preflight(device="cuda", patch_size=96, train={"batch_size": batch_size})
+        return trial.measure(report.config, report.survey).peak_gb
+
+    assert peak_gb(8) > 2 * peak_gb(1) > 0
+
+
+@pytest.mark.parametrize("model", ["unetr", "segresnet", "mednext"])
+def test_a_network_is_timed_and_too_few_minutes_are_said(model, caplog):
+    write_dataset("data", modality={"0": "CT"})
+    planned = segpilot.plan("data", model=model, minutes=0.001)
+    assert planned.config.train.steps is None
+    assert 0 < planned.config.train.max_minutes < 0.001
+    assert "will take about" in caplog.text
+
+
+def test_a_plan_for_thick_slices_trains_predicts_and_exports(cli):
+    write_dataset("data", modality={"0": "CT"})
+    for path in Path("data").glob("*/*.nii.gz"):
+        rewrite(path, affine=np.diag([1, 1, 6, 1]))
+    assert "x 1 voxels" in cli("init", "data", "--out", "mine.yaml", "--model", "dynunet", "--minutes", 0.001)
+    cli("train", "--config", "mine.yaml", "--set=train.max_minutes=null", "--set=train.steps=60")
+    assert read_json("runs/mine/metrics.json")["mean_dice"] > 0.7
+    cli("export", "--run", "runs/mine", "--out", "mine.onnx")
