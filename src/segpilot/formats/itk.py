@@ -124,9 +124,3 @@ def detached_files(header_file: Path, entry: str, following_lines: list[str]) ->
         numbers = range(first, last + np.sign(step), step)
         names = [numbered[1] % number for number in numbers[:_MAX_DATA_FILES]]
     return [header_file.parent / name for name in names]
-
-
-def companions(path: Path) -> list[Path]:
-    from segpilot.formats.readers import volume_files
-
-    return volume_files(path)
