@@ -170,6 +170,7 @@ def test_near_duplicates_are_pointed_out_and_can_be_merged(settings, variant):
         write_patient("data", number, names=(variant if number == 2 else "Parotid_L", "PAROTID_R"))
     report = preflight(**settings)
     assert "Parotid_L (3 cases)" in said(report, "note") and f"{variant} (1 case)" in said(report, "note")
+    assert "label2: it lacks Parotid_L" in said(report, "note")
     finding = alarms(report)["structure-names"]
     assert f"label2: {variant} looks like Parotid_L" in finding.message
     cured = preflight(**finding.fix)
@@ -214,3 +215,16 @@ def test_the_real_export(real_data):
     assert names(report) == ["STS_002_CT_3", "STS_003_CT_3"]
     references = [open_volume(file).read() for file in root.glob("reference/*/CT_mask.nii.gz")]
     assert report.survey.class_voxels()[1] == sum(np.count_nonzero(mask) for mask in references)
+
+
+@pytest.mark.parametrize("scan", ["ct.nii.gz", "c{}.nii.gz", None])
+def test_a_series_beside_its_mask_is_the_scan_unless_it_was_converted_there(scan):
+    for number in range(3):
+        image, label = make_case(number)
+        write_series(f"data/c{number}", image)
+        save(f"data/c{number}/c{number}_mask.nii.gz", label)
+        if scan:
+            save(f"data/c{number}/{scan.format(number)}", image)
+    report = preflight()
+    assert report.ok and names(report) == ["c0", "c1", "c2"]
+    assert report.survey.scanned[0].case.images[0].is_dir() == (scan is None)

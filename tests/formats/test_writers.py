@@ -228,6 +228,7 @@ def test_an_array_is_a_volume_with_its_channels_first():
     ("array", "affine", "cause"),
     [
         (CLASSES[0], AFFINE, "channel, x, y, z"),
+        (CLASSES[..., None], AFFINE, "channels go first"),
         (CLASSES * 1j, AFFINE, "not plain real numbers"),
         ([[1], [1, 2]], AFFINE, "can't be made a NumPy array"),
         (CLASSES, None, "4 x 4"),

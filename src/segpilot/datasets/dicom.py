@@ -135,7 +135,8 @@ def _of_one_modality(labelled: list[Series], name: str, dataset: Dataset) -> lis
             summary = f"There are labelled series of {found}. A model learns from one kind, so {commonest} is used."
             readings = [Reading(f"{each} is meant", {"data": {"modality": each}}) for each, _ in counts.most_common()]
             dataset.remarks.append(Remark("layout-guessed", "warning", summary, readings=readings))
-    dataset.modality = [chosen[0].modality]
+    if len(counts) == 1:
+        dataset.modality = list(counts)
     for series in labelled:
         if series not in chosen:
             dataset.unused.append(Unused(_with_labels(series), _OTHER_MODALITY, detail=series.name))

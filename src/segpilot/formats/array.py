@@ -10,6 +10,7 @@ from segpilot.formats.volume import Volume, require_real_numbers
 from segpilot.volumes.grid import format_shape
 
 NAME = Path("the array")  # stands where a message would name the file
+MOST_CHANNELS_EXPECTED = 8
 
 
 class ArrayVolume(Volume):
@@ -35,6 +36,9 @@ class ArrayVolume(Volume):
             raise DataError("not-3d", NAME, cause)
         if voxels.ndim == 3:
             voxels = voxels[np.newaxis]
+        elif voxels.shape[0] > MOST_CHANNELS_EXPECTED >= voxels.shape[3]:
+            cause = f"its shape is {format_shape(voxels.shape)}, but channels go first: use np.moveaxis(array, -1, 0)"
+            raise DataError("not-3d", NAME, cause)
         native = voxels.astype(voxels.dtype.newbyteorder("="), copy=False)
         self._voxels = np.moveaxis(native, 0, 3)
         super().__init__(NAME, self._voxels.shape, _checked_affine(affine))

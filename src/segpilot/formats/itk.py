@@ -61,7 +61,7 @@ class ItkFile(Volume):
                 )
         with simpleitk(path) as sitk:
             reader = sitk.ImageFileReader()
-            reader.SetFileName(_name_for_itk(path))
+            reader.SetFileName(name_for_itk(path))
             reader.ReadImageInformation()
             shape = reader.GetSize()
             affine = np.eye(4)
@@ -77,7 +77,7 @@ class ItkFile(Volume):
     def read(self) -> np.ndarray:
         with simpleitk(self.path) as sitk:
             self._verify_streams()
-            image = sitk.ReadImage(_name_for_itk(self.path))
+            image = sitk.ReadImage(name_for_itk(self.path))
             array = sitk.GetArrayFromImage(image)
             require_real_numbers(array.dtype, self.path)
             if image.GetNumberOfComponentsPerPixel() > 1:
@@ -94,7 +94,7 @@ class ItkFile(Volume):
             _verify_stream(file, 0)
 
 
-def _name_for_itk(path: Path) -> str:
+def name_for_itk(path: Path) -> str:
     name = str(path)
     name.encode()  # SimpleITK ends the process on a name that isn't Unicode; this raises a ValueError
     return name

@@ -8,7 +8,7 @@ import numpy as np
 
 from segpilot.errors import DataError
 from segpilot.files import atomic
-from segpilot.formats.itk import MAX_HEADER_BYTES, ItkFile, TextHeader, detached_files, simpleitk
+from segpilot.formats.itk import MAX_HEADER_BYTES, ItkFile, TextHeader, detached_files, name_for_itk, simpleitk
 from segpilot.formats.mask import Mask
 from segpilot.formats.streams import reporting_damage, wrong_start
 from segpilot.formats.volume import Segment
@@ -113,8 +113,8 @@ def write_seg_nrrd(path: Path, mask: Mask) -> None:
             image.SetMetaData(key, value)
     with atomic(path) as partial:
         try:
-            sitk.WriteImage(image, str(partial), useCompression=True, imageIO="NrrdImageIO")
-        except RuntimeError as error:
+            sitk.WriteImage(image, name_for_itk(partial), useCompression=True, imageIO="NrrdImageIO")
+        except (RuntimeError, UnicodeError) as error:
             raise OSError(None, "SimpleITK can't write it") from error
 
 

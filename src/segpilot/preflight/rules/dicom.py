@@ -11,7 +11,7 @@ from segpilot.datasets.names import folded
 from segpilot.datasets.segments import segment_names, wanted_values
 from segpilot.formats.dicom.opening import label_headers
 from segpilot.formats.dicom.paths import DicomPath
-from segpilot.preflight.findings import Cure, Finding, Findings
+from segpilot.preflight.findings import Culprit, Cure, Finding, Findings
 from segpilot.preflight.rules import rule
 from segpilot.preflight.survey import Survey
 from segpilot.text import counted, listed
@@ -45,10 +45,11 @@ def structure_names(survey: Survey) -> Findings:
         sentences.append(f"Structures that are used: {listed(used, _MOST_NAMES)}.")
     if unused:
         sentences.append(f"Structures that count as background: {listed(unused, _MOST_NAMES)}.")
-    advice = (
-        "labels.structures chooses them. In a case that lacks one, it is background, unless labels.annotated says more."
-    )
-    yield Finding("structure-names", "note", " ".join(sentences), advice=advice)
+    advice = "labels.structures chooses them."
+    lacking = _lacking(used, survey)
+    if lacking:
+        advice += " What a case lacks is trained as background. If it was only not drawn, say so in labels.annotated."
+    yield Finding("structure-names", "note", " ".join(sentences), lacking, advice)
 
     twins = _near_duplicates(structures[:_MOST_NAMES], survey)
     harmful = [(usual, variant) for usual, variant in twins if usual.value or variant.value]
@@ -68,6 +69,25 @@ def _structures(survey: Survey) -> list[Structure]:
             structure = found.setdefault(folded(name), Structure(name, values.get(folded(name), 0)))
             structure.cases[scanned.case.name] = scanned.case
     return sorted(found.values(), key=lambda structure: -len(structure.cases))
+
+
+def _lacking(used: list[Structure], survey: Survey) -> list[Culprit]:
+    """The cases that have a class under none of its names."""
+    by_class = defaultdict(list)
+    for structure in used:
+        by_class[survey.label_map.number_of(structure.value)].append(structure)
+    by_class.pop(None, None)  # what is ignored
+    culprits = []
+    for case in (scanned.case for scanned in survey.scanned):
+        if segment_names(case.label) is None:
+            continue
+        absent = []
+        for structures in by_class.values():
+            if not any(case.name in structure.cases for structure in structures):
+                absent.append(structures[0].name)
+        if absent:
+            culprits.append(survey.label_of(case, f"it lacks {listed(absent)}"))
+    return culprits
 
 
 def _near_duplicates(structures: list[Structure], survey: Survey) -> list[tuple[Structure, Structure]]:
