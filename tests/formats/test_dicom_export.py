@@ -228,3 +228,13 @@ def test_a_series_beside_its_mask_is_the_scan_unless_it_was_converted_there(scan
     report = preflight()
     assert report.ok and names(report) == ["c0", "c1", "c2"]
     assert report.survey.scanned[0].case.images[0].is_dir() == (scan is None)
+
+
+def test_a_folder_with_one_dicom_label_pairs_with_a_converted_scan_by_name():
+    for number in range(4):
+        for file in write_patient(f"data/labels/c{number}", number).files:
+            file.unlink()
+        save(f"data/images/c{number}.nii.gz", make_case(number)[0])
+    report = preflight()
+    assert not alarms(report)
+    assert report.survey.class_voxels() == true_voxels(range(4))

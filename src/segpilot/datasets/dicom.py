@@ -35,14 +35,20 @@ def read_dicom_export(root: Path, config: Config) -> Dataset | None:
     """The cases of an export. None if there is no RTSTRUCT or SEG, or if the labels are in other formats."""
     files = visible_files(root)
     export = read_export(files)
-    other_volumes = [file for file in files if ending(file) and Name.of(file, root).is_label]
+    other_volumes = [file for file in files if ending(file)]
     if export.damaged and not (export.series or export.labels or other_volumes):
         raise export.damaged[0]
-    labelled = [series for series in export.series if series.labels]
-    if not export.labels or (other_volumes and not labelled):
+    if not export.labels:
         return None
-    if not labelled:
-        cause = f"no series here is one that its {counted(len(export.labels), 'label')} refer to. {_ORPHAN}"
+    if not any(series.labels for series in export.series):
+        has_masks = any(Name.of(file, root).is_label for file in other_volumes)
+        labels_have_folders = len({label.path.parent for label in export.labels}) == len(export.labels)
+        if has_masks or (other_volumes and labels_have_folders):  # names may pair them
+            return None
+        cause = (
+            f"its RTSTRUCT or SEG files, such as {export.labels[0].path}, find no series. {_ORPHAN} "
+            "For scans that were converted to another format, list each with its label in a datalist."
+        )
         raise DataError("file-missing", root, cause)
     dataset = cases_of(export, config.data.modality)
     dataset.cases = [replace(case, part=Name.of(case.images[0], root).part) for case in dataset.cases]
