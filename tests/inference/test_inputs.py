@@ -46,6 +46,14 @@ def test_channels_are_grouped_in_the_training_order(first, second, settings, cli
     assert np.array_equal(voxels("masks/p1.nii.gz"), LABEL) and np.array_equal(voxels("masks/p2.nii.gz"), LABEL)
 
 
+def test_bids_keeps_a_scans_channels_in_several_folders(cli):
+    save("scans/sub-01/dwi/sub-01_adc.nii.gz", IMAGE)
+    save("scans/sub-01/anat/sub-01_FLAIR.nii.gz", DECOY)
+    save("scans/derivatives/sub-01/sub-01_msk.nii.gz", LABEL)
+    predict(cli, oracle_run(["ADC", "FLAIR"]), "scans")
+    assert np.array_equal(voxels("masks/sub-01.nii.gz"), LABEL)
+
+
 def test_a_run_that_was_trained_in_alphabetical_order_gets_its_channels_in_that_order(cli):
     run = oracle_run(["T1", "T1ce"], trained_on=["t1c", "t1n"])
     for contrast, native in ("new-t1c", "new-t1n"), ("old_t1ce", "old_t1"), ("n_0001", "n_0000"):

@@ -30,13 +30,14 @@ def inference_config(model: Model) -> dict[str, Any]:
         channel_endings = [[f"_{words}" for words in naming] for naming in channel_namings(model)]
     weights = "torch.load(@bundle_root + '/models/model.pt', map_location='cpu', weights_only=True)"
     return {
-        "imports": ["$import functools", "$import torch", "$from scripts import steps"],
+        "imports": [f"$import {module}" for module in ("functools", "os", "pkgutil", "sys", "torch")],
         "bundle_root": ".",
+        "steps": "$sys.path.insert(0, os.path.abspath(@bundle_root)) or pkgutil.resolve_name('scripts.steps')",
         "dataset_dir": "$@bundle_root + '/scans'",
         "output_dir": "$@bundle_root + '/masks'",
         "device": "$torch.device('cuda' if torch.cuda.is_available() else 'cpu')",
         "channel_endings": channel_endings,
-        "datalist": "$steps.find_scans(@dataset_dir, @channel_endings)",
+        "datalist": "$@steps.find_scans(@dataset_dir, @channel_endings)",
         "network_def": _network(model.config),
         "network": "$@network_def.to(@device)",
         "preprocessing": {"_target_": "Compose", "transforms": _preprocessing(model.config)},
@@ -44,7 +45,7 @@ def inference_config(model: Model) -> dict[str, Any]:
         "inferer": _inferer(model),
         "postprocessing": {"_target_": "Compose", "transforms": _postprocessing(model)},
         "initialize": [f"$@network.load_state_dict({weights})"],
-        "run": ["$steps.predict(@dataset, @network, @inferer, @postprocessing, @device)"],
+        "run": ["$@steps.predict(@dataset, @network, @inferer, @postprocessing, @device)"],
     }
 
 
@@ -67,9 +68,9 @@ def _preprocessing(config: Config) -> list[Entry]:
         transforms.append(_calling("torch.nan_to_num", "image", nan=value, posinf=value, neginf=value))
     transforms += [
         _transform("CopyItemsd", "image", names="box"),
-        _calling("steps.foreground_box", "box", floors=floors, crop=settings.crop_foreground),
+        _calling("@steps.foreground_box", "box", floors=floors, crop=settings.crop_foreground),
         _transform("CopyItemsd", "box", names="grid"),
-        _calling("steps.network_grid", "grid", spacing=settings.spacing, orientation=settings.orientation),
+        _calling("@steps.network_grid", "grid", spacing=settings.spacing, orientation=settings.orientation),
         _transform("ResampleToMatchd", "image", key_dst="grid", mode="bilinear", padding_mode="border"),
         _transform("DeleteItemsd", "grid"),
     ]
@@ -125,7 +126,7 @@ def _inferer(model: Model) -> Entry:
     with torch.no_grad():
         has_one_output = isinstance(model.network(random_patch(config, seed=0)), torch.Tensor)
     if mirror or not has_one_output:
-        inferer |= {"_target_": "scripts.steps.MirroringInferer", "mirror": mirror}
+        inferer |= {"_target_": "scripts.steps.MirroringInferer", "_requires_": "@steps", "mirror": mirror}
     return inferer
 
 
@@ -137,7 +138,7 @@ def _postprocessing(model: Model) -> list[Entry]:
         _transform("MaskIntensityd", "pred", mask_key="box"),
     ]
     for rule in pieces_to_keep(model.config):
-        transforms.append(_calling("steps.keep_largest_pieces", "pred", classes=list(rule.classes), count=rule.count))
+        transforms.append(_calling("@steps.keep_largest_pieces", "pred", classes=list(rule.classes), count=rule.count))
     classes = list(range(model.config.num_classes))
     if model.source_values != classes:
         values = {"orig_labels": classes, "target_labels": model.source_values}
@@ -162,7 +163,7 @@ def _decoding(model: Model) -> list[Entry]:
     argmax = _transform("AsDiscreted", "pred", argmax=True)
     if weights.equal(identity):
         return [argmax]
-    return [_calling("steps.class_logits", "pred", memberships=weights.tolist()), argmax]
+    return [_calling("@steps.class_logits", "pred", memberships=weights.tolist()), argmax]
 
 
 def _transform(target: str, keys: str | list[str], **arguments: Any) -> Entry:

@@ -14,6 +14,8 @@ from segpilot.datasets.patterns import matcher
 from segpilot.inference.models import Model
 from segpilot.text import listed
 
+BIDS_FOLDERS = ("anat", "dwi", "perf", "pet")  # BIDS spreads one scan's channels over these
+
 
 @dataclass(frozen=True)
 class Mark:
@@ -179,4 +181,7 @@ def _words(path: Path) -> tuple[str, ...]:
 
 
 def _scan_of(path: Path, other_words: tuple[str, ...]) -> Hashable:
-    return path.absolute().parent, other_words
+    folder = path.absolute().parent
+    if other_words[:1] == ("sub",) and folder.name in BIDS_FOLDERS:
+        folder = folder.parent
+    return folder, other_words

@@ -198,7 +198,7 @@ def _is_mask(path: Path, folder: Path) -> bool:
     """A name is only a hint, since a scan may be called ground_glass_1. The voxels decide."""
     if path.parent.name == PROBABILITIES and holds_predictions(path.parent.parent):
         return True
-    is_named_so = Name.of(path, folder).is_label
+    is_named_so = Name.of(path, folder).looks_like_mask
     if not is_named_so and not holds_predictions(path.parent):
         return False
     try:
