@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from segpilot.errors import ConfigError
+from segpilot.errors import ConfigError, explaining_file_errors
 from segpilot.export.bundle import export_bundle
 from segpilot.export.exported import Exported
 from segpilot.export.onnx import export_onnx
@@ -15,6 +15,7 @@ from segpilot.text import did_you_mean, listed
 EXPORTERS: dict[str, Callable[[Model, Path, Guard], Exported]] = {"onnx": export_onnx, "bundle": export_bundle}
 
 
+@explaining_file_errors()
 def export_model(
     run: str | Path,
     out: str | Path,

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from segpilot.errors import SegpilotError
+from segpilot.errors import SegpilotError, explaining_file_errors
 from segpilot.formats.writers import mask_format
 from segpilot.guard import Guard
 from segpilot.inference.batch import Predictions, predict_cases
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 Paths = str | Path | Sequence[str | Path]
 
 
+@explaining_file_errors()
 def predict(
     run: Paths,
     inputs: Paths,

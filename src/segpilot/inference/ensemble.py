@@ -13,8 +13,8 @@ from segpilot.errors import ConfigError, SegpilotError
 from segpilot.inference.channels import same_channel_order
 from segpilot.inference.confidence import ConfidenceTally
 from segpilot.inference.models import Model
-from segpilot.inference.scan_grid import Block, NetworkOutput, blocks_on_scan_grid, network_axis
-from segpilot.inference.sliding_window import logit_slabs, longest_axis
+from segpilot.inference.scan_grid import Block, NetworkOutput, block_scores, blocks_on_scan_grid, network_axis
+from segpilot.inference.sliding_window import logit_slabs
 from segpilot.inference.stitching import SLAB_SCORES, Slab
 from segpilot.transforms.preprocessing import Preprocessed
 from segpilot.volumes.labels import LabelMap
@@ -70,10 +70,11 @@ def logit_blocks(
 
 def _file_axis_to_stream(model: Model, scan: Preprocessed) -> int:
     """The axis of the scan's file that the slabs follow one another along."""
-    if model.head.channels * scan.image[0].numel() <= SLAB_SCORES:
-        return 2  # all is one slab, and the mask is stored with this axis slowest
-    axis = longest_axis(scan.image.shape[1:], model.config.patch_size)
-    return scan.resampling.axes[axis].source
+    needed = [_open_bytes(model, scan, file_axis) for file_axis in range(3)]
+    # Masks are stored a slice after another, so that axis is the quickest. Another must save much memory to win.
+    if needed[2] <= max(1.25 * min(needed), 4 * SLAB_SCORES):
+        return 2
+    return needed.index(min(needed))
 
 
 def _open_bytes(model: Model, scan: Preprocessed, file_axis: int) -> int:
@@ -109,8 +110,10 @@ def _finite_slabs(model: Model, scan: Preprocessed, file_axis: int, parking: str
 def _tallied(slabs: Iterator[Slab], model: Model, tally: ConfidenceTally) -> Iterator[Slab]:
     """Count the probabilities on the network's grid, which often has far fewer voxels than the scan's."""
     for slab in slabs:
-        for plane in slab.logits.split(1, dim=slab.axis + 1):
-            tally.add_probabilities(model.head.class_probabilities(model.head.probabilities(plane)))
+        dim = slab.axis + 1
+        planes_at_once = max(1, block_scores(slab.logits.device) // slab.logits.select(dim, 0).numel())
+        for planes in slab.logits.split(planes_at_once, dim):
+            tally.add_probabilities(model.head.class_probabilities(model.head.probabilities(planes)))
         yield slab
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from segpilot.errors import explaining_file_errors
 from segpilot.formats.mask import Mask, MaskClass
 from segpilot.formats.readers import volume_files
 from segpilot.formats.volume import Volume
@@ -50,6 +51,7 @@ class Prediction:
         """An estimate of the mean Dice. It is None if no structure is found, and none is expected."""
         return self.summary.confidence
 
+    @explaining_file_errors()
     def save(self, path: str | Path, format: str | None = None) -> Path:
         """Write the mask with the scan's header. A file that is there is replaced, unless it is the scan's own.
 

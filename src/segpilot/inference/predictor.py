@@ -13,7 +13,7 @@ import torch
 from segpilot.config import Config
 from segpilot.datasets.cases import Case
 from segpilot.datasets.reading import open_image
-from segpilot.errors import ConfigError, SegpilotError
+from segpilot.errors import ConfigError, SegpilotError, explaining_file_errors
 from segpilot.formats.array import ArrayVolume
 from segpilot.formats.volume import Volume
 from segpilot.inference.channels import modality_misleads
@@ -73,6 +73,7 @@ class Predictor:
             )
 
     @classmethod
+    @explaining_file_errors()
     def load(
         cls,
         *runs: str | Path | Sequence[str | Path],
@@ -91,6 +92,7 @@ class Predictor:
         paths = [path for run in runs for path in as_paths(run, "run")]
         return cls([load_model(path, config, overrides, trust_imports) for path in paths])
 
+    @explaining_file_errors()
     def predict(self, scan: Scan, affine: Any = None, probabilities: bool = False, check: bool = True) -> Prediction:
         """Segment one scan.
 

@@ -44,8 +44,7 @@ def blocks_on_scan_grid(outputs: Sequence[NetworkOutput], axis: int, background:
     """
     box = _seen_box([output.resampling for output in outputs])
     row_axis, column_axis = (other for other in range(3) if other != axis)
-    block_scores = CPU_BLOCK_SCORES if background.is_cpu else GPU_BLOCK_SCORES
-    rows_per_block = max(1, block_scores // (len(background) * len(box[column_axis])))
+    rows_per_block = max(1, block_scores(background.device) // (len(background) * len(box[column_axis])))
     strips = [box[row_axis][first : first + rows_per_block] for first in range(0, len(box[row_axis]), rows_per_block)]
     ways_back = [_WayBack(output, axis, strips, box[column_axis], background) for output in outputs]
 
@@ -61,6 +60,11 @@ def blocks_on_scan_grid(outputs: Sequence[NetworkOutput], axis: int, background:
             index[column_axis] = slice(box[column_axis].start, box[column_axis].stop)
             logits = [way_back.strip(number).unsqueeze(axis + 1) for way_back in ways_back]
             yield Block((..., *index), logits)
+
+
+def block_scores(device: torch.device) -> int:
+    """How many logits are best worked on at a time."""
+    return CPU_BLOCK_SCORES if device.type == "cpu" else GPU_BLOCK_SCORES
 
 
 def network_axis(resampling: Resampling, file_axis: int) -> int:

@@ -53,7 +53,7 @@ def logit_slabs(
     patch_size = resolve(config).sliding_window["roi_size"]
     shape = tuple(image.shape[1:])
     if axis is None:
-        axis = longest_axis(shape, patch_size)
+        axis = _longest_axis(shape, patch_size)
     weights = compute_importance_map(patch_size, mode="gaussian")
     stitcher = Stitcher(shape, build_head(config).channels, axis, weights.to(runtime.device))
     runner = _WindowRunner(network, image, stitcher, runtime, mirror)
@@ -72,7 +72,7 @@ def logit_slabs(
         yield stitcher.finish(number)  # the windows that are left all start further on
 
 
-def longest_axis(shape: Sequence[int], patch_size: Sequence[int]) -> int:
+def _longest_axis(shape: Sequence[int], patch_size: Sequence[int]) -> int:
     """The axis that is the most patches long. Among equals, it is the last."""
     return max((2, 1, 0), key=lambda axis: shape[axis] / patch_size[axis])
 
@@ -160,8 +160,3 @@ class _WindowRunner:
                 f"calls for {format_shape(expected[1:])}. Make num_classes and model what it was trained with."
             )
         return output.float()
-
-
-def stitched_scores(network: torch.nn.Module, image: torch.Tensor, config: Config, runtime: Runtime) -> torch.Tensor:
-    """Superseded by logit_slabs."""
-    return torch.cat([slab.logits for slab in logit_slabs(network, image, config, runtime, axis=0)], dim=1)
