@@ -110,10 +110,9 @@ def _finite_slabs(model: Model, scan: Preprocessed, file_axis: int, parking: str
 def _tallied(slabs: Iterator[Slab], model: Model, tally: ConfidenceTally) -> Iterator[Slab]:
     """Count the probabilities on the network's grid, which often has far fewer voxels than the scan's."""
     for slab in slabs:
-        dim = slab.axis + 1
-        planes_at_once = max(1, block_scores(slab.logits.device) // slab.logits.select(dim, 0).numel())
-        for planes in slab.logits.split(planes_at_once, dim):
-            tally.add_probabilities(model.head.class_probabilities(model.head.probabilities(planes)))
+        rows_at_once = max(1, block_scores(slab.logits.device) // slab.logits[:, 0].numel())
+        for rows in slab.logits.split(rows_at_once, dim=1):
+            tally.add_probabilities(model.head.class_probabilities(model.head.probabilities(rows)))
         yield slab
 
 

@@ -168,4 +168,5 @@ def _planes_of(slabs: Iterator[Slab], in_file_order: list[int], axis: int) -> It
     """The slabs' planes in turn, with their two axes in the order of the scan's file."""
     for slab in slabs:
         logits = slab.logits.permute(0, *(index + 1 for index in in_file_order))
-        yield from logits.unbind(axis + 1)
+        # As (channel, row, plane, column), each plane's rows are contiguous, which makes the rest much faster.
+        yield from logits.movedim(axis + 1, 2).contiguous().unbind(2)

@@ -61,8 +61,8 @@ class Stitcher:
         plane_scores = channels * math.prod(shape) // shape[axis]
         self.thickness = max(1, SLAB_SCORES // plane_scores)
         self.slab_count = math.ceil(shape[axis] / self.thickness)
-        # Slabs are read a plane at a time, which is slow if their axis is the fastest in memory.
-        self._memory_order = (0, 2, 1) if axis == 2 else (0, 1, 2)
+        # Adding is slow if the fastest axis in memory is very short, as z is in a thin slab.
+        self._memory_order = (0, 2, 1) if axis == 2 and self.thickness < 16 else (0, 1, 2)
         self._sums: dict[int, torch.Tensor] = {}  # by slab; an extra last channel sums the weights
         self._parked: dict[int, Path] = {}
 
