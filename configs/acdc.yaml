@@ -36,7 +36,8 @@ train:
   clip_grad_norm: 2
   balance_classes: true
   patch_placement: anywhere
-  short_axis_first: true
+  short_axis_first: true # several times as fast on a CPU
+  cache_on_device: true # 0.5 GB
 
 inference:
   batch_size: 16

@@ -104,6 +104,11 @@ def test_a_short_run_on_thick_slices_sees_one_slice_at_a_time(facts, kernel):
     assert affine["scale_range"][facts.slice_axis] == 0
 
 
+def test_slices_are_held_in_memory_only_if_they_are_few():
+    assert planned(HEART, minutes=9)[0].train.cache_on_device
+    assert not planned(replace(HEART, training_cases=400), minutes=9)[0].train.cache_on_device
+
+
 def test_a_gpu_gets_whole_small_scans_and_a_larger_batch():
     config, _ = planned(HIPPOCAMPUS)
     assert (config.patch_size, config.train.batch_size) == ((40, 56, 40), 7)

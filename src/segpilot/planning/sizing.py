@@ -21,6 +21,7 @@ from segpilot.preflight.survey import Survey
 
 Trial = Callable[[Config, Survey], Measurement]  # training.trial.measure; planning itself can't import torch
 MEMORY_TRIALS = 3
+MOST_HELD_GB = 1.0  # of preprocessed cases
 
 
 @dataclass(frozen=True)
@@ -157,9 +158,18 @@ class Sizer:
     def _case_sizes(self, part: Part) -> list[np.ndarray]:
         return [facts.target_shape * self.anatomy.spacing for case, facts in self.survey.imaged if case.part == part]
 
+    def _training_gigabytes(self, candidate: Candidate) -> float:
+        voxels = sum(np.prod(size / candidate.geometry.spacing) for size in self._case_sizes("training"))
+        bytes_per_voxel = 4 * len(self.survey.config.data.modality) + 2  # float32 images, and an int16 label
+        return float(voxels * bytes_per_voxel / 1e9)
+
     def _recipe(self, candidate: Candidate) -> Entries:
         entries = size_entries(candidate, self.anatomy)
         entries |= recipe.augmentation(self.survey, self.anatomy, candidate.geometry)
+        if candidate.rung.slice_wise and self._training_gigabytes(candidate) <= MOST_HELD_GB:
+            entries["train.cache_on_device"] = Entry(
+                True, "The training cases fit in memory, and opening a file for each slice would slow every step."
+            )
         entries["loss"] = recipe.loss(self.survey, self.anatomy, candidate.geometry)
         return entries | recipe.training()
 
