@@ -239,3 +239,12 @@ def test_an_odd_data_set_gets_a_config_that_loads_or_a_message(spoil, model):
         assert "no readable training case" in str(error)
     else:
         assert load_config("mine.yaml") == planned.config
+
+
+def test_a_dicom_export_is_planned_with_the_structures_that_are_chosen(real_data, cli):
+    pytest.importorskip("pydicom")
+    chosen = "--modality", "CT", "--set", "labels.structures=[GTV_Mass_CT]"
+    cli("init", real_data / "dicom/sarcoma", "--out", "mine.yaml", *chosen)
+    config = load_config("mine.yaml")
+    assert (config.num_classes, config.labels.structures) == (2, ["GTV_Mass_CT"])
+    assert config.preprocess.spacing == pytest.approx((0.9766, 0.9766, 3.27), abs=1e-3)

@@ -33,6 +33,10 @@ class Candidate:
     def patch_voxels(self) -> int:
         return math.prod(self.geometry.patch)
 
+    @property
+    def batch_voxels(self) -> int:
+        return self.batch_size * self.patch_voxels
+
     def is_like(self, other: "Candidate") -> bool:
         """Small scans give the same plan on several rungs."""
         same_network = self.rung.width == other.rung.width

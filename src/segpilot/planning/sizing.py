@@ -100,8 +100,13 @@ class Sizer:
 
     @staticmethod
     def _is_hopeless(candidate: Candidate, below: Sizing) -> bool:
-        """Whether it gets too few steps even if a step takes no longer than on the rung below."""
-        return below.timetable is not None and below.timetable.steps < candidate.rung.least_steps
+        """Whether it gets too few steps at best, so that its slow trial can be saved."""
+        if below.timetable is None or below.measured is None:
+            return False
+        steps_at_best: float = below.timetable.steps
+        if below.measured.peak_gb is None:  # a GPU may have had room to spare, but a CPU's time follows the voxels
+            steps_at_best *= min(1, 1.5 * below.candidate.batch_voxels / candidate.batch_voxels)
+        return steps_at_best < candidate.rung.least_steps
 
     def _ladder(self) -> list[Rung]:
         if self.budget.model == "dynunet":

@@ -11,7 +11,7 @@ from segpilot.parallel import MAX_THREADS_WITH_VOLUMES, usable_cores
 
 FIXED_SECONDS = 10  # importing torch and MONAI, saving checkpoints and drawing the report
 CHECK_SECONDS = 0.01  # the preflight of a case that `init` has read already
-SCORING_COST = 5  # the way back, the mask's file and its metrics, as a multiple of preprocessing that case
+SCORING_COST = 8  # a case's way back, its masks and their metrics, as a multiple of preprocessing it
 PREDICTION_SHARE = 0.08  # of the minutes; beyond it, prediction gives up overlap, and then mirroring
 VALIDATION_SHARE = 0.02  # of the minutes, for the validations before the last
 MOST_VALIDATIONS = 10
