@@ -10,6 +10,7 @@ import pytest
 import segpilot
 from builders import AFFINE, AXIS_ORDERS, make_case, read_json, save, write_config, write_dataset
 from evaluation_builders import line, old_run, save_pairs
+from segpilot.config import load_config
 from segpilot.evaluation.scores import Lesions
 
 SAME = (line(1, 2), line(1, 2))
@@ -53,9 +54,16 @@ def test_the_function_gives_a_runs_own_score_and_prints_nothing(trained, capsys)
     assert capsys.readouterr().out == ""
 
 
+def test_a_bare_checkpoint_gives_the_classes():
+    save_pairs(a=SAME)
+    shutil.move(old_run() / "last.pt", "model.pt")
+    scores = segpilot.evaluate("pred", "truth", run="model.pt")
+    assert [structure.name for structure in scores.classes] == ["liver", "spleen"]
+
+
 def test_both_sides_are_mapped_and_ignored_voxels_left_out():
     save_pairs(a=(line(7, 7, 7, 0), line(8, 7, 255, 0)))
-    config = write_config(num_classes=2, labels={"map": {7: 1, 8: 1}, "ignore": 255})
+    config = load_config(write_config(num_classes=2, labels={"map": {7: 1, 8: 1}, "ignore": 255}))
     scores = segpilot.evaluate("pred", "truth", config=config)
     assert (scores.mean_dice, scores.classes[0].hd95_mm) == (1, 0)
 

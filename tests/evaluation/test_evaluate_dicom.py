@@ -9,6 +9,7 @@ import pytest
 
 import segpilot
 from builders import AXIS_ORDERS, save, write_config
+from formats_builders import write_patient
 from segpilot.formats.mask import Mask, MaskClass
 from segpilot.formats.readers import open_volume
 from segpilot.formats.writers import MASK_FORMATS
@@ -74,3 +75,18 @@ def test_a_labelled_series_needs_a_prediction_and_no_slice_is_replaced(predict):
         segpilot.evaluate("pred", "export", num_classes=2)
     with pytest.raises(segpilot.SegpilotError, match="is never written to"):
         segpilot.evaluate("pred", "export", num_classes=2, csv=next(Path("export/STS_003/image").iterdir()))
+
+
+def test_a_run_that_trained_on_an_export_is_scored_against_all_of_it(cli):
+    for number in range(3):
+        write_patient(f"data/patient{number}", number)
+    names = ["background", "liver", "spleen"]
+    run = segpilot.train(write_config(class_names=names, train={"steps": 20}))
+    scores = segpilot.evaluate(run.folder / "validation", "data", run=run.folder)
+    assert scores.cases == run.scores.cases
+    assert scores.mean_dice > 0
+    assert [len(entry.files) for entry in scores.left_out] == [2]
+
+    cli("predict", "--run", run.folder, "--out", "masks", "--format", "dicom-seg", "data")
+    scores = segpilot.evaluate("masks", "data", run=run.folder)
+    assert len(scores.cases) == 3 and run.scores.cases[0] in scores.cases

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from segpilot.api.report_files import check_reports
-from segpilot.errors import ConfigError
+from segpilot.errors import ConfigError, explaining_file_errors
 from segpilot.evaluation.comparison import Comparison, compare_scores
 from segpilot.evaluation.config_differences import config_differences, has_config
 from segpilot.evaluation.runs import read_scores
@@ -14,6 +14,7 @@ from segpilot.files import write_json
 from segpilot.text import listed
 
 
+@explaining_file_errors()
 def compare(
     runs: Sequence[str | Path] | str | Path,
     *more_runs: str | Path,

@@ -10,7 +10,7 @@ from segpilot.api.evaluate_classes import classes_by_count, classes_of_config, c
 from segpilot.api.report_files import check_reports
 from segpilot.config import Config
 from segpilot.datasets.names import case_name
-from segpilot.errors import ConfigError
+from segpilot.errors import ConfigError, explaining_file_errors
 from segpilot.evaluation.accounting import account_for_files
 from segpilot.evaluation.known_cases import with_known_cases
 from segpilot.evaluation.own_metrics import load_metrics
@@ -28,12 +28,13 @@ from segpilot.text import listed
 log = logging.getLogger(__name__)
 
 
+@explaining_file_errors()
 def evaluate(
     predictions: str | Path | None = None,
     truth: str | Path | None = None,
     *,
     run: str | Path | Sequence[str | Path] | None = None,
-    config: str | Path | None = None,
+    config: str | Path | Config | None = None,
     num_classes: int | None = None,
     overrides: Sequence[str] = (),
     images: str | Path | None = None,
@@ -52,7 +53,7 @@ def evaluate(
         truth: The folder of true masks, or a DICOM export with SEG or RTSTRUCT files.
         run: A run's folder or a checkpoint. The labels that it trained on need no prediction. To pool, a list of
             folds, or the folder that holds them.
-        config: A config file.
+        config: A config file, or a config that is loaded already.
         num_classes: The number of classes, with the background.
         overrides: Changes to the config, such as "evaluation.tolerance_mm=1".
         images: A folder of the scans, for the page to draw on.
@@ -92,7 +93,7 @@ def evaluate(
     if runs:
         classes = classes_of_run(runs[0], overrides, trust_imports)
     elif config is not None:
-        classes = classes_of_config(Path(config), overrides)
+        classes = classes_of_config(config, overrides)
     else:
         classes = classes_by_count(num_classes, truth, overrides)
 

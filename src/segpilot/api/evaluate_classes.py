@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from segpilot.api.train import as_config
 from segpilot.config import Config, load_config
 from segpilot.config.loading import config_files, make_config, parse_override
 from segpilot.datasets import completion
@@ -51,13 +52,14 @@ def _config_of_run(run: Path, overrides: Sequence[str]) -> Config:
     return stored_config(read_checkpoint(folder), overrides)
 
 
-def classes_of_config(path: Path, overrides: Sequence[str]) -> Classes:
-    config = load_config(path, overrides)
+def classes_of_config(source: str | Path | Config, overrides: Sequence[str]) -> Classes:
+    config = as_config(source, overrides)
+    files = [] if isinstance(source, Config) else config_files(source)
     dataset = _dataset_if_present(config)
     names: dict[int, str] = {}
     if dataset.cases:
         config, names = completion.with_labels(config, dataset)
-    return Classes(completion.with_names(config, dataset, names), config_files(path), dataset.cases)
+    return Classes(completion.with_names(config, dataset, names), files, dataset.cases)
 
 
 def classes_by_count(num_classes: int | None, truth: Path, overrides: Sequence[str]) -> Classes:

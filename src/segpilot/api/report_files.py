@@ -39,7 +39,8 @@ def check_reports(
                 configs.append(load_config(run_folders(run)[0] / "config.yaml"))
         for known in configs:
             guard.protect(dataset_files(known), "a file of the data set")
-        guard.protect(filter(_describes_a_dataset, files.values()), "a file of a data set")
+        datalists = [file for file in files.values() if _describes_a_dataset(file)]
+        guard.protect(datalists, "a file of a data set")
     for option, file in files.items():
         guard.check(file, option)
 

@@ -43,10 +43,6 @@ def run(arguments: Namespace, terminal: Terminal) -> int:
 
 def show(scores: "Scores", terminal: Terminal) -> None:
     """Print the means of each structure, and then the mean Dice."""
-    if isinstance(scores, dict):
-        from segpilot.evaluation.stored import _from_json
-
-        scores = _from_json(scores)
     _show_metrics(scores, terminal)
     _show_further_figures(scores, terminal)
     for remark in scores.remarks():

@@ -51,7 +51,7 @@ def _settings_of(run: Path) -> dict[str, Any]:
 
 
 def _flattened(content: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in content.items():
         if isinstance(value, dict):
             flat |= _flattened(value, f"{prefix}{name}.")

@@ -59,7 +59,3 @@ def _score_pair(pair: Pair, config: Config, own_metrics: Sequence[OwnMetric]) ->
         classes=[row for row in rows if row.id is not None],
         regions=[row for row in rows if row.id is None],
     )
-
-
-def score(pairs: Sequence[Pair], config: Config, progress: Progress = silent) -> dict:
-    return score_pairs(pairs, config, progress).as_json()

@@ -46,12 +46,6 @@ def write_scores_page(
         config: That they were scored with.
         curves: The loss and the validation Dice during training.
     """
-    if isinstance(scores, dict):
-        from segpilot.evaluation.stored import _from_json
-
-        scores = _from_json(scores)
-    if isinstance(curves, dict):
-        curves = Curves([LossPoint(*p) for p in curves["loss"]], [ValidationPoint(*p) for p in curves["dice"]])
     worst_first = sorted(scores.cases, key=_dice_or_last)
     pair_by_name = {pair.prediction.name: pair for pair in pairs}
     overlays = []
