@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
+from segpilot.evaluation.audit.comparison import Comparison, voxels_of
 from segpilot.evaluation.audit.label_files import CaseLabel, LabelFile, voxel_at
 from segpilot.evaluation.audit.opinion import Opinion
 from segpilot.evaluation.audit.ranking import STANDS_OUT, Norms
@@ -164,6 +165,27 @@ def test_what_is_cropped_away_is_background_to_the_model():
     opinion.add(np.s_[..., :, :20, :], probabilities(0)[:, :, :20])
     assert not opinion.prediction[:, 20:].any()
     assert (opinion.doubt[truth() == 2] > 5).all()
+
+
+@pytest.mark.parametrize("grid", [CUBIC, THICK])
+def test_the_quick_helpers_equal_scipy_and_numpy(grid):
+    mask = np.random.default_rng(0).random(SHAPE) < 0.01
+    box = Comparison(mask, mask, mask, grid, [], NAMES)
+    assert np.array_equal(box.grown(mask, 3), ndimage.binary_dilation(mask, box.neighbours(), iterations=3))
+    assert np.array_equal(voxels_of(mask), np.argwhere(mask))
+
+
+def test_a_forgotten_piece_far_from_its_class_is_found():
+    label = truth()
+    forgotten = label.copy()
+    forgotten[:, 8:] = 0
+    forgotten[:, 20:] = label[:, 20:]
+    opinion = Opinion(CaseLabel(forgotten, CUBIC, [0, 1, 2], []))
+    seen = forgotten.copy()
+    seen[2:5, 35:38, 2:5] = 1
+    opinion.add(EVERYWHERE, np.stack([seen == number for number in range(3)]).astype(np.float32))
+    (observation,) = examine(opinion, NAMES).observations["unlabelled-piece"]
+    assert (observation.number, observation.position) == (1, (3, 36, 3))
 
 
 def test_any_label_and_any_opinion_give_finite_values():

@@ -5,7 +5,10 @@ import pickle
 import statistics
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -88,10 +91,11 @@ class _Notes:
         self._paths = {each.case.name: folder / str(number) for number, each in enumerate(assignments)}
         self._keep_predictions = keep_predictions
 
-    def keep(self, name: str, evidence: Evidence, prediction: np.ndarray) -> None:
-        self._paths[name].write_bytes(pickle.dumps(evidence))
+    def take(self, assignment: Assignment, opinion: Opinion) -> None:
+        path = self._paths[assignment.case.name]
+        path.write_bytes(pickle.dumps(examine(opinion, assignment.judge.config.names)))
         if self._keep_predictions:
-            np.savez_compressed(self._paths[name].with_suffix(".npz"), prediction=prediction)
+            np.savez_compressed(path.with_suffix(".npz"), prediction=opinion.prediction)
 
     def evidence(self, name: str) -> Evidence:
         return pickle.loads(self._paths[name].read_bytes())
@@ -132,39 +136,43 @@ def _warn_of_limits(judges: Sequence[Judge], assignments: Sequence[Assignment]) 
 def _examine_all(
     assignments: Sequence[Assignment], predictors: dict[Path, Predictor], notes: _Notes, progress: Progress
 ) -> dict[str, str]:
-    """Predict each case and note its evidence. Returns the message of each case that failed."""
+    """Predict each case and note its evidence. Returns the message of each case that failed.
 
-    def read(assignment: Assignment) -> _ReadCase | SegpilotError:
-        try:
-            scan = predictors[assignment.judge.run].prepare(assignment.case, check=False)
-            return _ReadCase(scan, read_label(assignment.case, assignment.judge.config, scan.volume.grid))
-        except SegpilotError as error:
-            return error
-
+    While the network works on one case, one thread reads the next, and another examines the last.
+    """
     failed = {}
-    read_cases = prefetch(read, assignments, threads=1)
-    for number, (assignment, read_case) in enumerate(zip(assignments, read_cases, strict=True)):
-        name = assignment.case.name
-        progress("Auditing", number / len(assignments), name)
-        try:
-            if isinstance(read_case, SegpilotError):
-                raise read_case
-            _examine(read_case, predictors[assignment.judge.run], notes)
-        except ConfigError:  # it would be the same for every case
-            raise
-        except SegpilotError as error:
-            log.error("%s: %s", name, error)
-            failed[name] = str(error)
+    read_cases = prefetch(partial(_read, predictors), assignments, threads=1)
+    with closing(read_cases), ThreadPoolExecutor(1) as examiner:
+        examining = examiner.submit(lambda: None)
+        for number, (assignment, read_case) in enumerate(zip(assignments, read_cases, strict=True)):
+            name = assignment.case.name
+            progress("Auditing", number / len(assignments), name)
+            try:
+                if isinstance(read_case, SegpilotError):
+                    raise read_case
+                opinion = Opinion(read_case.label)
+                predictors[assignment.judge.run].each_probability_block(read_case.scan, opinion.add)
+            except ConfigError:  # it would be the same for every case
+                raise
+            except SegpilotError as error:
+                log.error("%s: %s", name, error)
+                failed[name] = str(error)
+                continue
+            examining.result()
+            examining = examiner.submit(notes.take, assignment, opinion)
+        examining.result()
     progress("Auditing", 1, "")
     if len(failed) == len(assignments):
         raise SegpilotError("No case could be audited. `segpilot preflight` tells what is wrong with the files.")
     return failed
 
 
-def _examine(case: _ReadCase, predictor: Predictor, notes: _Notes) -> None:
-    opinion = Opinion(case.label)
-    predictor.each_probability_block(case.scan, opinion.add)
-    notes.keep(case.scan.name, examine(opinion, predictor.config.names), opinion.prediction)
+def _read(predictors: dict[Path, Predictor], assignment: Assignment) -> _ReadCase | SegpilotError:
+    try:
+        scan = predictors[assignment.judge.run].prepare(assignment.case, check=False)
+        return _ReadCase(scan, read_label(assignment.case, assignment.judge.config, scan.volume.grid))
+    except SegpilotError as error:
+        return error
 
 
 def _ranked(assignments: Sequence[Assignment], notes: _Notes) -> list[Suspect]:

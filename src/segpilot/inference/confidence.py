@@ -123,6 +123,7 @@ def summarize(
 def _volumes_ml(classes: np.ndarray, grid: Grid, num_classes: int) -> np.ndarray:
     voxels = np.zeros(num_classes)
     for slab in in_slabs(classes):  # bincount makes a copy of 8 bytes a voxel
+        slab = slab.ravel(order="K")
         voxels += np.bincount(slab[slab > 0], minlength=num_classes)
     return voxels * abs(np.linalg.det(grid.affine[:3, :3])) / 1000
 

@@ -8,12 +8,13 @@ import numpy as np
 from scipy import ndimage
 
 from segpilot.evaluation.audit.label_files import LabelFile, Position
+from segpilot.evaluation.audit.observation import Observation
 from segpilot.evaluation.audit.opinion import Opinion
 from segpilot.preflight.scan.facts import ClassShape
 from segpilot.preflight.scan.pieces import shapes_of
 from segpilot.volumes.grid import Grid, oriented_axes
 
-MARGIN = 4  # voxels of background that are kept around what is compared
+MARGIN = 8  # voxels that are kept around what is compared
 WINDOW = 5  # voxels along each fine axis
 
 
@@ -40,30 +41,39 @@ class Comparison:
         prediction = scan.reorder(opinion.prediction, upright)
         doubt = scan.reorder(opinion.doubt, upright)
         whole = cls(label, prediction, doubt, upright, opinion.label.files, names)
-        return whole.around((label > 0) | (prediction > 0))
+        boxes = ndimage.find_objects(((label > 0) | (prediction > 0)).view(np.uint8))
+        return whole.around(boxes[0]) if boxes else whole
 
-    def around(self, mask: np.ndarray) -> "Comparison":
-        """The box around the mask, with a margin."""
-        box = []
-        for axis in range(3):
-            slices = np.flatnonzero(np.moveaxis(mask, axis, 0).any(axis=(1, 2)))
-            if not slices.size:
-                return self
-            box.append(slice(max(0, slices[0] - MARGIN), slices[-1] + 1 + MARGIN))
-        index = tuple(box)
+    def around(self, box: tuple[slice, ...]) -> "Comparison":
+        """A part of this comparison, with a margin."""
+        starts = [max(0, span.start - MARGIN) for span in box]
+        stops = [span.stop + MARGIN for span in box]
+        index = tuple(map(slice, starts, stops))
         affine = self.grid.affine.copy()
-        affine[:, 3] = affine @ [box[0].start, box[1].start, box[2].start, 1]
+        affine[:, 3] = affine @ [*starts, 1]
         label = np.ascontiguousarray(self.label[index])
         prediction = np.ascontiguousarray(self.prediction[index])
         doubt = np.ascontiguousarray(self.doubt[index])
         return Comparison(label, prediction, doubt, Grid(label.shape, affine), self.files, self.names)
 
     def structures(self) -> Iterator["Structure"]:
-        """Each foreground class that the label or the model holds."""
-        present = np.union1d(self.label[self.label > 0], self.prediction[self.prediction > 0])
-        for number in present.tolist():
-            box = self.around((self.label == number) | (self.prediction == number))
-            yield Structure(number, box, box.label == number, box.prediction == number)
+        """Each foreground class that the label or the model holds.
+
+        The box is the label's if there is one, since a few stray predictions would stretch it over the whole scan.
+        """
+        num_classes = len(self.names)
+        labelled_boxes = ndimage.find_objects(self.label, num_classes)
+        predicted_boxes = ndimage.find_objects(self.prediction, num_classes)
+        predicted_voxels = np.bincount(self.prediction[self.prediction > 0], minlength=num_classes)
+        for number in range(1, num_classes):
+            span = labelled_boxes[number - 1] or predicted_boxes[number - 1]
+            if span is None:
+                continue
+            box = self.around(span)
+            labelled = box.label == number
+            predicted = box.prediction == number
+            dice = 2 * np.count_nonzero(labelled & predicted) / (np.count_nonzero(labelled) + predicted_voxels[number])
+            yield Structure(number, box, labelled, predicted, float(dice))
 
     @property
     def fine_axes(self) -> list[int]:
@@ -77,6 +87,17 @@ class Comparison:
         for axis in self.fine_axes:
             np.moveaxis(cross, axis, 0)[:, 1, 1] = True
         return cross
+
+    def grown(self, mask: np.ndarray, times: int = 1) -> np.ndarray:
+        """What ndimage.binary_dilation gives with `neighbours`, several times as fast."""
+        for _ in range(times):
+            before, mask = mask, mask.copy()
+            for axis in self.fine_axes:
+                source = np.moveaxis(before, axis, 0)
+                target = np.moveaxis(mask, axis, 0)
+                target[1:] |= source[:-1]
+                target[:-1] |= source[1:]
+        return mask
 
     @property
     def window(self) -> np.ndarray:
@@ -94,8 +115,11 @@ class Comparison:
 
     def most_doubted(self, mask: np.ndarray) -> Position:
         """Of the mask's voxels where the model objects most, the one in the middle."""
-        voxels = np.argwhere(mask)
-        doubt = self.doubt[mask]
+        return self.most_doubted_of(voxels_of(mask))
+
+    def most_doubted_of(self, voxels: np.ndarray) -> Position:
+        """The same for voxels that are given as rows of indices."""
+        doubt = self.doubt[tuple(voxels.T)]
         candidates = voxels[doubt >= 0.6 * doubt.max()]
         distances = np.linalg.norm((candidates - np.median(candidates, axis=0)) * self.grid.spacing, axis=1)
         return self.position_of(candidates[distances.argmin()])
@@ -133,15 +157,11 @@ class Structure:
     box: Comparison
     labelled: np.ndarray
     predicted: np.ndarray
+    dice: float  # over the whole scan
 
     @property
     def name(self) -> str:
         return self.box.name_of(self.number)
-
-    @property
-    def dice(self) -> float:
-        overlap = np.count_nonzero(self.labelled & self.predicted)
-        return float(2 * overlap / (np.count_nonzero(self.labelled) + np.count_nonzero(self.predicted)))
 
     @cached_property
     def shape(self) -> ClassShape | None:
@@ -161,7 +181,16 @@ class Structure:
     @cached_property
     def outer_rim(self) -> np.ndarray:
         """The voxels just outside the label's outline."""
-        return ndimage.binary_dilation(self.labelled, self.box.neighbours()) & ~self.labelled
+        return self.box.grown(self.labelled) & ~self.labelled
+
+    def observe(self, voxels: np.ndarray, reason: str, variant: str = "") -> Observation:
+        """An observation whose value is the doubt in these voxels."""
+        return Observation(self.box.doubt[voxels].sum(), self.number, self.box.most_doubted(voxels), reason, variant)
+
+
+def voxels_of(mask: np.ndarray) -> np.ndarray:
+    """What np.argwhere gives, many times as fast for a sparse mask."""
+    return np.column_stack(np.unravel_index(np.flatnonzero(mask), mask.shape))
 
 
 def _upright(grid: Grid) -> Grid:

@@ -12,9 +12,8 @@ import numpy as np
 from segpilot.evaluation.audit.observation import Observation
 from segpilot.evaluation.audit.signs import SIGNS, Evidence
 
-STANDS_OUT = 4.0  # the score from which a case is worth a look
+STANDS_OUT = 5.0  # the score from which a case is worth a look
 EXPLAINS = 0.7  # the share of the highest score at which a sign from higher up in the table gives the reason
-TQ, TZ, CAP = 0.97, 1.88, 2
 _ALL_CLASSES = 0  # in place of a class, for a sign that looks at the whole case
 
 
@@ -37,21 +36,30 @@ class Norm:
 
     @classmethod
     def of(cls, values: np.ndarray) -> "Norm":
-        """From the median and the 90th percentile, which a few faults don't move.
+        """From the median and high percentiles, which a few faults don't move.
 
         The highest value is left out, so that even among a handful of cases, a fault doesn't hide itself.
         """
         others = np.sort(values)[:-1]
         if not others.size:
             return cls(0.0, 0.0, 0.0, 0)
-        median, high, highest = np.quantile(others, [0.5, 0.9, TQ]).tolist()
-        return cls(median, (high - median) / 1.28, (highest - median) / TZ, others.size)
+        median, high, highest = np.quantile(others, [0.5, 0.9, 0.97]).tolist()
+        # Of a normal distribution, both spreads would be the standard deviation.
+        return cls(median, (high - median) / 1.28, (highest - median) / 1.88, others.size)
 
     def drawn_towards(self, pooled: "Norm") -> "Norm":
         """The fewer cases this norm rests on, the more it takes from `pooled`. A spread needs more than a centre."""
         centre = pooled.centre + (self.centre - pooled.centre) * self.cases / (self.cases + 1)
         spread = pooled.spread + (self.spread - pooled.spread) * self.cases / (self.cases + 20)
         return Norm(centre, max(spread, self.spread), pooled.tail_spread, pooled.cases)
+
+    def spreads_above(self, value: float, least_spread: float) -> float:
+        """How far a value lies above the centre."""
+        least_spread *= 1 + 4 / (self.cases + 1)  # few cases say little of what is usual
+        spread = math.hypot(self.spread, least_spread)
+        # What one case in twenty shows may be anatomy, or a common fault. So it counts less, but at least half.
+        spread = min(max(spread, self.tail_spread), 2 * spread)
+        return (value - self.centre) / spread
 
 
 @dataclass(frozen=True)
@@ -101,12 +109,8 @@ class Norms:
     def _verdicts(self, evidence: Evidence, held_out: bool) -> Iterator[Verdict]:
         for measure, observation in _strongest(evidence).items():
             sign = SIGNS[measure.sign]
-            norm = self._norm(measure, held_out)
-            least_spread = sign.least_spread * (1 + 4 / (norm.cases + 1))  # few cases say little of what is usual
-            excess = sign.scaled(observation.value) - norm.centre
-            spread = math.hypot(norm.spread, least_spread)
-            spread = min(max(spread, norm.tail_spread), CAP * spread)
-            yield Verdict(sign.weight * excess / spread, measure.sign, observation)
+            spreads = self._norm(measure, held_out).spreads_above(sign.scaled(observation.value), sign.least_spread)
+            yield Verdict(sign.weight * spreads, measure.sign, observation)
 
     def _norm(self, measure: Measure, held_out: bool) -> Norm:
         if (measure, held_out) not in self._norms:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from segpilot.evaluation.audit import local_signs, shift_signs, whole_signs
+from segpilot.evaluation.audit import dispute_signs, outline_signs, piece_signs, shift_signs, whole_signs
 from segpilot.evaluation.audit.comparison import Comparison
 from segpilot.evaluation.audit.label_files import LabelFile, Position
 from segpilot.evaluation.audit.observation import Observation
@@ -42,19 +42,20 @@ class Sign:
 SIGNS = {
     "missing": Sign(whole_signs.missing, least_spread=0.4, unit=20),
     "swapped": Sign(whole_signs.swapped, least_spread=0.4, unit=20),
-    "skipped-slices": Sign(local_signs.skipped_slices, least_spread=0.4, unit=10),
-    "stray-piece": Sign(local_signs.stray_piece, least_spread=0.4, unit=10),
-    "stray-piece-in-slice": Sign(local_signs.stray_piece_in_slice, least_spread=0.4, unit=10),
-    "shifted-mask": Sign(shift_signs.shifted_mask, least_spread=0.05, weight=1.25, scope="case"),
-    "width": Sign(whole_signs.width, least_spread=0.05),
-    "hole": Sign(local_signs.hole, least_spread=0.4, unit=10),
-    "shifted-class": Sign(shift_signs.shifted_class, least_spread=0.05, weight=0.75),
-    "cut-end": Sign(local_signs.cut_end, least_spread=0.4, unit=20, weight=0.8),
-    "crack": Sign(local_signs.crack, least_spread=0.4, unit=5, scope="case"),
-    "odd-contact": Sign(local_signs.odd_contact, least_spread=0.4, unit=20),
-    "kink": Sign(local_signs.kink, least_spread=0.3, unit=0.005),
-    "disputed-spot": Sign(local_signs.disputed_spot, least_spread=0.5, weight=0.8),
-    "disputed-region": Sign(local_signs.disputed_region, least_spread=0.4, unit=30),
+    "skipped-slices": Sign(piece_signs.skipped_slices, least_spread=0.4, unit=10),
+    "stray-piece": Sign(piece_signs.stray_piece, least_spread=0.4, unit=10, weight=0.8),
+    "stray-piece-in-slice": Sign(piece_signs.stray_piece_in_slice, least_spread=0.4, unit=10, weight=0.8),
+    "shifted-mask": Sign(shift_signs.shifted_mask, least_spread=0.05, scope="case", weight=1.4),
+    "width": Sign(whole_signs.width, least_spread=0.05, weight=1.7),
+    "hole": Sign(outline_signs.hole, least_spread=0.4, unit=10),
+    "shifted-class": Sign(shift_signs.shifted_class, least_spread=0.05, weight=0.8),
+    "cut-end": Sign(piece_signs.cut_end, least_spread=0.4, unit=0.2),
+    "crack": Sign(outline_signs.crack, least_spread=0.4, unit=5, scope="case"),
+    "odd-contact": Sign(outline_signs.odd_contact, least_spread=0.4, unit=20),
+    "kink": Sign(outline_signs.kink, least_spread=0.3, unit=0.005, weight=1.3),
+    "disputed-spot": Sign(dispute_signs.disputed_spot, least_spread=0.5, weight=1.2),
+    "disputed-region": Sign(dispute_signs.disputed_region, least_spread=0.4, unit=30),
+    "unlabelled-piece": Sign(dispute_signs.unlabelled_piece, least_spread=0.4, unit=30, scope="case"),
     "low-dice": Sign(whole_signs.low_dice, least_spread=0.2, unit=0.02),
 }
 

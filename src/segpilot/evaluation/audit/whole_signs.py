@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import numpy as np
-from scipy import ndimage
 
 from segpilot.evaluation.audit.comparison import Structure
 from segpilot.evaluation.audit.observation import Observation
@@ -17,7 +16,7 @@ def missing(structure: Structure) -> Iterator[Observation]:
     box = structure.box
     piece = box.heaviest_piece(structure.predicted)
     reason = f"{structure.name} is missing: the model finds {box.millilitres(structure.predicted)} here"
-    yield Observation(box.doubt[piece].sum(), structure.number, box.most_doubted(piece), reason)
+    yield structure.observe(piece, reason)
 
 
 def swapped(structure: Structure) -> Iterator[Observation]:
@@ -35,16 +34,18 @@ def swapped(structure: Structure) -> Iterator[Observation]:
     if np.count_nonzero(box.label[structure.predicted] == other) > structure.predicted.sum() / 2:
         first, second = sorted((structure.number, other))
         reason = f"{box.name_of(first)} and {box.name_of(second)} look swapped"
-    yield Observation(box.doubt[mistaken].sum(), structure.number, box.most_doubted(mistaken), reason)
+    yield structure.observe(mistaken, reason)
 
 
 def width(structure: Structure) -> Iterator[Observation]:
     """The outline runs outside or inside the model's. The value is about 1 for a voxel or more, all round."""
+    if not structure.labelled.any():
+        return
     box = structure.box
-    inner_rim = structure.labelled & ~ndimage.binary_erosion(structure.labelled, box.neighbours())
+    inner_rim = structure.labelled & box.grown(~structure.labelled)
     # Where the two outlines are far apart, the difference is not one of width.
-    inner_rim &= ndimage.binary_dilation(structure.predicted, box.neighbours(), iterations=3)
-    outer_rim = structure.outer_rim & ~ndimage.binary_erosion(structure.predicted, box.neighbours(), iterations=3)
+    inner_rim &= box.grown(structure.predicted, 3)
+    outer_rim = structure.outer_rim & box.grown(~structure.predicted, 3)
     outer_rim &= box.label != IGNORED
     if not inner_rim.any() or not outer_rim.any():
         return
@@ -70,5 +71,5 @@ def low_dice(structure: Structure) -> Iterator[Observation]:
     error = 1 - structure.dice
     reason = f"{structure.name} has a Dice of {structure.dice:.2f} with the model's"
     if not structure.predicted.any():
-        reason = f"the model finds no {structure.name}, of which the label has {box.millilitres(structure.labelled)}"
+        reason = f"the label has {box.millilitres(structure.labelled)} of {structure.name} where the model finds none"
     yield Observation(error, structure.number, box.most_doubted(box.heaviest_piece(differing)), reason)
