@@ -64,6 +64,7 @@ HARMLESS = {
     "MR on another scale": ("MR", lambda image: image * np.float32(1700)),
     "MR that fills 15 bits": ("MR", lambda image: image * 31),
     "MR that fills 16 bits": ("MR", lambda image: image.astype(np.uint16) * 62),
+    "MR stretched over int16": ("MR", lambda image: (image * 60.0 - 32768).astype(np.int16)),
     "MR z-scored": ("MR", lambda image: ((image - image.mean()) / image.std()).astype(np.float32)),
     "MR masked and z-scored": ("MR", lambda image: np.where(BODY, (image - 420) / 90, 0).astype(np.float32)),
     "MR saturated in 8 bits": ("MR", lambda image: (image / 2.5).clip(0, 255).astype(np.uint8)),

@@ -183,6 +183,11 @@ def _may_be_right(blank: CaseFacts, usual: Usual) -> bool:
 def _wrapped(channel: _Channel) -> Oddity | None:
     facts = channel.facts
     if not facts.wrapped:
+        fits_int16 = facts.lowest >= -(2**15) and facts.highest < 2**15
+        crowds_both_ends = facts.quantiles[1] < -28000 and facts.quantiles[-2] > 28000
+        # So it is after wrapping several times, and in phase images.
+        if fits_int16 and crowds_both_ends and facts.edge_value > -28000:
+            return channel.oddity("image-wrapped", "full range", "many of its voxels lie at both ends of int16")
         return None
     if facts.lowest < 0:
         cause = f"its brightest voxels have become negative, down to {facts.lowest:g}"
@@ -205,7 +210,7 @@ def _harmful_padding(channel: _Channel) -> Oddity | None:
         fills_the_edges = padding.edge_share >= 0.4
         if fills_the_edges and channel.is_ct and padding.value > -300:
             return channel.oddity("image-padding", "padding like tissue", cause)
-        if fills_the_edges and not channel.is_ct and padding.value > (low + high) / 2 and padding.value > 0:
+        if fills_the_edges and not channel.is_ct and padding.value > max(0, low + 0.75 * (high - low)):
             return channel.oddity("image-padding", "bright padding", f"{cause}; or its contrast is inverted")
     return None
 

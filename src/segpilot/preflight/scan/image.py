@@ -107,18 +107,21 @@ class ChannelScan:
         paddings = _paddings(values, edges)
         unpadded = _without(values, paddings)
         extremes_are_padding = any(padding.value in (self.lowest, highest) and padding.value for padding in paddings)
+        edge_value = float(edges[edges.size // 2])
+        wrapped = _wrapped_to_negative(values, self.lowest, highest, edge_value, 2**7 if self._is_8_bit else 2**15)
+        wrapped |= _wrapped_to_positive(values, self.lowest, highest)
         return ChannelFacts(
             file=self._file,
             lowest=self.lowest,
             highest=highest,
             quantiles=values[(LEVELS * values.size).astype(int)].tolist(),
-            distinct_values=1 + np.count_nonzero(values[1:] != values[:-1]),
+            distinct_values=_distinct(values),
             deviation=self._deviation(values),
-            edge_value=edges[edges.size // 2],
+            edge_value=edge_value,
             paddings=paddings,
             unpadded_low=unpadded[int(0.005 * unpadded.size)],
             unpadded_high=unpadded[int(0.995 * unpadded.size)],
-            wrapped=not extremes_are_padding and _is_wrapped(values, self.lowest, highest, self._is_8_bit),
+            wrapped=wrapped and not extremes_are_padding,
         )
 
     def _deviation(self, values: np.ndarray) -> float:
@@ -162,6 +165,10 @@ def _count(ascending: np.ndarray, low: float, high: float) -> int:
     return int(ascending.searchsorted(np.float32(high), "right") - ascending.searchsorted(np.float32(low), "left"))
 
 
+def _distinct(ascending: np.ndarray) -> int:
+    return 1 + int(np.count_nonzero(ascending[1:] != ascending[:-1]))
+
+
 def _paddings(values: np.ndarray, edges: np.ndarray) -> list[Padding]:
     """The values that fill a tenth of the edges, and some of the volume. Both arrays are ascending."""
     paddings = []
@@ -181,12 +188,27 @@ def _without(values: np.ndarray, paddings: list[Padding]) -> np.ndarray:
     return rest if rest.size else values
 
 
-def _is_wrapped(values: np.ndarray, lowest: float, highest: float, is_8_bit: bool) -> bool:
-    """Whether values lie at the far end of an integer type, with an empty stretch where real ones would go on."""
-    limit = 2**7 if is_8_bit else 2**15
-    if -limit <= lowest < -limit / 2 and limit / 4 < highest < limit:  # unsigned values in a signed type
-        just_below_zero = _count(values, -limit / 64, -0.5)
-        return just_below_zero <= _count(values, -limit, -limit / 64) / 200
-    if lowest >= 0 and 2**16 - 2**12 < highest < 2**16:  # negative values in an unsigned type
-        return _count(values, 2**15, 2**16 - 2**12) == 0 and _count(values, 1, 2**15) > 0
-    return False
+def _wrapped_to_negative(values: np.ndarray, lowest: float, highest: float, edge_value: float, limit: int) -> bool:
+    """Whether unsigned values were read as signed ones, which run from -`limit` to `limit` - 1."""
+    if not (-limit <= lowest < -limit / 2 and limit / 4 < highest < limit):
+        return False
+    # A scan that was stretched over the whole type has its background at the bottom, and little at the top.
+    at_bottom = _count(values, -limit, -0.75 * limit)
+    at_top = _count(values, 0.75 * limit, limit)
+    if edge_value < -0.75 * limit and at_bottom > 10 * at_top:
+        return False
+    # Values that are really signed go on through zero. -1 doesn't count, since saturated voxels wrap to it.
+    band = 1 + max(limit / 64, 2 * (highest - lowest) / _distinct(values))
+    just_below_zero = _count(values, -band, -1.5)
+    just_above_zero = _count(values, 1.5, band)
+    if just_below_zero > max(20, just_above_zero / 3):
+        return False
+    return just_below_zero <= max(_count(values, -limit, -0.5) / 200, just_above_zero / 10)
+
+
+def _wrapped_to_positive(values: np.ndarray, lowest: float, highest: float) -> bool:
+    """Whether negative values were read as unsigned ones: some lie at the top of 16 bits, and none leads there."""
+    near_top = 2**16 - 2**12
+    if not (lowest >= 0 and near_top < highest < 2**16):
+        return False
+    return _count(values, 2**15, near_top) == 0 and _count(values, 1, 2**15) > 0
