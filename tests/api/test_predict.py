@@ -22,6 +22,7 @@ from builders import (
     write_dataset,
 )
 from inference_builders import OBLIQUE, ORACLE, masks_in, predict_with_oracle, save_run
+from segpilot.modeling.checkpoints import read_checkpoint
 
 IMAGE, LABEL = make_case(5)
 
@@ -171,12 +172,15 @@ def test_from_python_it_prints_nothing_and_works_a_second_time(trained, capsys):
 
 
 def test_the_table_has_volumes_a_confidence_and_flags_and_keeps_earlier_rows(trained, cli):
-    cli("predict", "--run", trained, "--out", "masks", "data/imagesTr/case3.nii.gz")
-    no_spleen = np.where(LABEL == 2, IMAGE - 300, IMAGE)
-    cli("predict", "--run", trained, "--out", "masks", save("no_spleen.nii", no_spleen))
+    fingerprint = read_checkpoint(trained / "last.pt").content["fingerprint"]
+    oracle = save_run(stored={"fingerprint": fingerprint}, class_names=["background", "liver", "spleen"], **ORACLE)
+    command = ("predict", "--run", oracle, "--trust-imports", "--out", "masks")
+    cli(*command, "data/imagesTr/case3.nii.gz")
+    cli(*command, save("all_liver.nii", np.where(LABEL == 2, IMAGE - 150, IMAGE)))
     usual, odd = table_in("masks").values()
     assert float(usual["liver mL"]) == pytest.approx((voxels("masks/case3.nii.gz") == 1).sum() * 4.5e-3)
-    assert usual["flags"] == "" and "spleen" in odd["flags"]
+    assert usual["flags"] == ""
+    assert "spleen is missing" in odd["flags"] and "liver is large" in odd["flags"]
     assert float(usual["confidence"]) > 0.8 > float(odd["confidence"])
 
 

@@ -107,8 +107,7 @@ def test_one_modality_is_chosen_and_the_choice_is_told():
     write_export("data")
     for number in 4, 5:
         write_patient("data", number, Modality="MR")
-    (finding,) = alarms(check_folder("data")).values()
-    assert "CT (4) and MR (2)" in finding.summary
+    assert "CT (4) and MR (2)" in alarms(check_folder("data"))["layout-guessed"].summary
     assert not alarms(preflight())
     assert names(preflight(data={"modality": "T2"}, preprocess={"window": None})) == ["P4_MR_3", "P5_MR_3"]
 

@@ -96,7 +96,8 @@ def guard_for(models: Sequence[Model], config_file: str | Path | None, inputs: S
         guard.protect(config_files(Path(config_file)))
     configs = {model.config.data.model_dump_json(exclude={"fold"}): model.config for model in models}
     for config in configs.values():  # folds share their data set
-        guard.protect(dataset_files(config), "a file of the data set")
+        files = [file for file in dataset_files(config) if not is_side_file(file)]
+        guard.protect(files, "a file of the data set")
     for model in models:
         if model.path is not None:
             guard.protect_run(model.path)

@@ -80,8 +80,8 @@ def cached(case: Case, digests: dict[str, str], config: Config) -> CachedCase:
         preprocessed = preprocess_case(case, config)
         if preprocessed.label is None:
             raise ValueError(f"{case.name} has no label, and only labelled cases are cached.")
-        for file, digest in digests.items():
-            if store.digest(Path(file)) != digest:
+        for file in case.files:
+            if store.digest(file) != digests[str(file)]:
                 raise SegpilotError(f"{file} has changed since the preflight read it. Start again.")
         return _save(case, folder, store, preprocessed.image.numpy(), preprocessed.label.numpy())
 
