@@ -15,11 +15,13 @@ preprocess:
 
 patch_size: [96, 96, 96]
 
-batch_augment: # on the GPU; any dictionary transform of MONAI's, or your own, can go under `augment`
-  - {name: RandFlip, spatial_axis: 0, prob: 0.1}
-  - {name: RandFlip, spatial_axis: 1, prob: 0.1}
-  - {name: RandFlip, spatial_axis: 2, prob: 0.1}
-  - {name: RandRotate90, max_k: 3, prob: 0.1}
+augment: # on each patch, in the loader: any of MONAI's dictionary transforms, or your own
+  - {name: RandFlipd, spatial_axis: 0, prob: 0.1}
+  - {name: RandFlipd, spatial_axis: 1, prob: 0.1}
+  - {name: RandFlipd, spatial_axis: 2, prob: 0.1}
+  - {name: RandRotate90d, max_k: 3, prob: 0.1}
+
+batch_augment: # on the whole batch, on the GPU: rotation, scaling and changes of intensity are faster here
   - {name: RandShiftIntensity, offsets: 0.1, prob: 0.5}
 
 model:

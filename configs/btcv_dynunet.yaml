@@ -1,6 +1,7 @@
 # nnU-Net's kind of network and augmentation. Its kernels and strides follow from the spacing and the patch.
 extends: btcv.yaml
-batch_augment: # no left-right flip: the kidneys and the adrenal glands are classes by side
+augment: [] # no flips: the kidneys and the adrenal glands are classes by side
+batch_augment:
   - {name: RandAffine, prob: 0.3, rotate_range: [0.52, 0.52, 0.52], scale_range: [0.3, 0.3, 0.3], padding_mode: border}
   - {name: RandGaussianNoise, prob: 0.1, std: 0.05}
   - {name: RandGaussianSmooth, prob: 0.2, sigma_x: [0.5, 1], sigma_y: [0.5, 1], sigma_z: [0.5, 1]}
