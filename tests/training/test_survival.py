@@ -1,10 +1,7 @@
 """Real processes: signals, kills, a full disk, a shared folder, and torchrun."""
 
-import multiprocessing
 import os
-import resource
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -15,7 +12,7 @@ import pytest
 import torch
 
 from builders import REPOSITORY, TINY_NETWORKS, preflight, read_json, write_config, write_dataset
-from segpilot.cli import main
+from processes import start, start_two_ranks, status, wait_for
 from segpilot.modeling.checkpoints import read_checkpoint
 from segpilot.modeling.devices import Runtime
 from segpilot.reports.curves import ValidationPoint
@@ -24,49 +21,12 @@ from segpilot.training.ranks import Ranks
 from segpilot.training.trainer import Trainer
 from segpilot.training.validation import validate
 
-# Forked from a server that has imported torch, a process starts in a moment and not in five seconds.
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["segpilot.training.run", "torch._dynamo", "pytest"])
 RANDOM_EVERYWHERE = {
     "model": {"name": "own_parts.Network"},
     "augment": [{"name": "RandFlipd", "prob": 0.5, "spatial_axis": 0}, {"name": "RandGaussianNoised", "prob": 0.5}],
     "loss": {"name": "own_parts.Loss", "pause": 0.01},
     "train": {"steps": 150, "val_every": 20, "save_every_minutes": 0.0002, "schedule": "cosine", "ema": 0.9},
 }
-
-
-def _child(folder, environment, largest_file, words):
-    os.chdir(folder)
-    os.environ.update(environment)
-    torch.set_num_threads(1)
-    sys.stdout = sys.stderr = open(f"output{environment.get('RANK', '')}.txt", "w", buffering=1)  # noqa: SIM115
-    resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, resource.RLIM_INFINITY))
-    sys.exit(main(["train", "--config", "config.yaml", *words]))
-
-
-def start(*words, largest_file=resource.RLIM_INFINITY, **environment):
-    environment["XDG_CACHE_HOME"] = os.environ["XDG_CACHE_HOME"]
-    process = PROCESSES.Process(target=_child, args=(os.getcwd(), environment, largest_file, words), daemon=True)
-    process.start()
-    return process
-
-
-def status(process):
-    process.join(120)
-    return process.exitcode
-
-
-def start_two_ranks(*words):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
-    return [start(*words, RANK=str(rank), LOCAL_RANK=str(rank), **meeting) for rank in range(2)]
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def saved(run="run"):

@@ -68,7 +68,7 @@ def test_every_config_takes_a_step(path, cli):
         "dynunet": ["--set=model.filters=[4,4,4,4]"],
     }
     sizes = "--set=patch_size=[32, 32, 64]", "--set=train.batch_size=1", *smaller[config.model.name]
-    text = cli("train", "--config", path, "--dry-run", "--set=data.root=data", *sizes)
+    text = cli("train", "--config", path, "--dry-run", "--set=data.root=data", "--set=data.group=null", *sizes)
     assert f"out_channels={config.num_classes}" in text and f"to_onehot={config.num_classes}" in text
     assert "One validation window" in text
     assert not Path("runs").exists()

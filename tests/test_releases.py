@@ -1,0 +1,48 @@
+"""What each release stored still opens. The fixtures were trained on `write_dataset("data")`; never regenerate one."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import segpilot
+from builders import REPOSITORY, read_json, voxels, write_dataset
+from segpilot.config import load_config
+from segpilot.modeling.checkpoints import read_checkpoint
+from segpilot.preflight import check
+
+RELEASES = sorted(folder.name for folder in (REPOSITORY / "tests/fixtures").iterdir())
+
+
+@pytest.fixture(params=RELEASES)
+def run(request):
+    write_dataset("data")
+    return Path(shutil.copytree(REPOSITORY / "tests/fixtures" / request.param, "run"))
+
+
+def test_it_predicts_the_mask_that_it_stored(run):
+    result = segpilot.Predictor.load(run).predict("data/imagesTr/case3.nii.gz")
+    assert np.array_equal(result.labels, voxels(run / "validation/case3.nii.gz"))
+
+
+def test_it_resumes_with_its_split(run):
+    step = read_checkpoint(run / "last.pt").content["step"]
+    split = read_json(run / "split.json")
+    stored_dice = read_json(run / "metrics.json")["mean_dice"]
+    resumed = segpilot.train(run / "config.yaml", [f"train.steps={step + 2}"], resume=True)
+    assert read_checkpoint(run / "last.pt").content["step"] == step + 2
+    assert read_json(run / "split.json")["validation"] == split["validation"]
+    assert resumed.scores.mean_dice == pytest.approx(stored_dice, abs=0.1)
+
+
+def test_its_scores_open_and_equal_those_of_its_masks(run):
+    stored_dice = read_json(run / "metrics.json")["mean_dice"]
+    assert segpilot.evaluate(run=run).mean_dice == pytest.approx(stored_dice)
+    assert segpilot.evaluate(run / "validation", "data/labelsTr", run=run).mean_dice == pytest.approx(stored_dice)
+
+
+def test_the_preflights_json_keeps_its_keys(run):
+    report = check(load_config(run / "config.yaml"))
+    assert report.ok
+    assert report.as_json().keys() >= read_json(run / "preflight.json").keys()
