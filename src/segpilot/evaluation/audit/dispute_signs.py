@@ -67,6 +67,6 @@ def _disputes(structure: Structure) -> Iterator[tuple[str, np.ndarray]]:
 
 def _dispute_in_words(structure: Structure, piece: np.ndarray) -> str:
     box = structure.box
-    labelled = box.name_of(np.bincount(box.label[piece]).argmax())
-    predicted = box.name_of(np.bincount(box.prediction[piece]).argmax())
+    labelled = box.name_of(int(np.bincount(box.label[piece]).argmax()))
+    predicted = box.name_of(int(np.bincount(box.prediction[piece]).argmax()))
     return f"the label has {labelled} in {box.millilitres(piece)} where the model finds {predicted}"

@@ -70,7 +70,7 @@ def cut_end(structure: Structure) -> Iterator[Observation]:
 
 def _in_slices(mask: np.ndarray, axis: int, first: int, last: int) -> np.ndarray:
     """The part of the mask in the slices from `first` to `last`."""
-    positions = np.indices(mask.shape, sparse=True)[axis]
+    positions: np.ndarray = np.indices(mask.shape, sparse=True)[axis]
     return mask & (positions >= first) & (positions <= last)
 
 
@@ -120,5 +120,5 @@ def _most_doubted_piece(structure: Structure, pieces: np.ndarray, main: Sequence
 
 def _piece_in_words(structure: Structure, piece: np.ndarray) -> str:
     box = structure.box
-    instead = box.name_of(np.bincount(box.prediction[piece]).argmax())
+    instead = box.name_of(int(np.bincount(box.prediction[piece]).argmax()))
     return f"{structure.name} has a separate piece of {box.millilitres(piece)}, where the model finds {instead}"

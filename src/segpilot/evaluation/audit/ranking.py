@@ -13,7 +13,7 @@ from segpilot.evaluation.audit.observation import Observation
 from segpilot.evaluation.audit.signs import SIGNS, Evidence
 
 STANDS_OUT = 5.0  # the score from which a case is worth a look
-EXPLAINS = 0.7  # the share of the highest score at which a sign from higher up in the table gives the reason
+EXPLAINS = 0.7  # the share of the highest excess at which a sign from higher up in the table gives the reason
 _ALL_CLASSES = 0  # in place of a class, for a sign that looks at the whole case
 
 
@@ -63,6 +63,15 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class Excess:
+    """How far an observation lies above what is usual."""
+
+    spreads: float
+    sign: str
+    observation: Observation
+
+
+@dataclass(frozen=True)
 class Verdict:
     """A case's score, and the observation that explains it best."""
 
@@ -97,20 +106,21 @@ class Norms:
 
     def judge(self, evidence: Evidence, held_out: bool) -> Verdict:
         """The score is that of the case's most unusual observation, in spreads above what is usual."""
-        verdicts = sorted(self._verdicts(evidence, held_out), key=lambda verdict: -verdict.score)
-        if not verdicts or verdicts[0].score <= 0:
+        excesses = sorted(self._excesses(evidence, held_out), key=lambda excess: -excess.spreads)
+        if not excesses or excesses[0].spreads <= 0:
             usual = Observation(0, min(evidence.dice, default=0), evidence.centre, "nothing in it is unusual")
             return Verdict(0.0, None, usual)
-        score = verdicts[0].score
-        close = [verdict for verdict in verdicts if verdict.score >= EXPLAINS * score]
-        best = min(close, key=lambda verdict: list(SIGNS).index(str(verdict.sign)))
+        score = max(SIGNS[excess.sign].weight * excess.spreads for excess in excesses)
+        # The weights say how suspect a case is, and not what is wrong with it.
+        close = [excess for excess in excesses if excess.spreads >= EXPLAINS * excesses[0].spreads]
+        best = min(close, key=lambda excess: list(SIGNS).index(excess.sign))
         return Verdict(score, best.sign, best.observation)
 
-    def _verdicts(self, evidence: Evidence, held_out: bool) -> Iterator[Verdict]:
+    def _excesses(self, evidence: Evidence, held_out: bool) -> Iterator[Excess]:
         for measure, observation in _strongest(evidence).items():
             sign = SIGNS[measure.sign]
             spreads = self._norm(measure, held_out).spreads_above(sign.scaled(observation.value), sign.least_spread)
-            yield Verdict(sign.weight * spreads, measure.sign, observation)
+            yield Excess(spreads, measure.sign, observation)
 
     def _norm(self, measure: Measure, held_out: bool) -> Norm:
         if (measure, held_out) not in self._norms:
