@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+DEVICE ?= cuda
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark gpu-check
 
 demo: .venv/installed
 	$(BIN)/segpilot demo
@@ -17,6 +18,9 @@ lint: .venv/installed-dev
 
 benchmark: .venv/installed-dev
 	$(BIN)/python benchmarks/run.py $(DATA)
+
+gpu-check: .venv/installed-dev
+	$(BIN)/python benchmarks/gpu_check.py --device $(DEVICE)
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -9,7 +9,7 @@ augment:
   - {name: RandScaleIntensityd, prob: 0.3, factors: 0.25}
   - {name: RandGaussianNoised, prob: 0.15, std: 0.1}
   - {name: RandAdjustContrastd, prob: 0.3, gamma: [0.7, 1.5]}
-model: {name: dynunet, filters: [16, 32, 64, 128], res_block: true, deep_supervision: true}
+model: {name: dynunet, filters: [8, 16, 32, 64], res_block: true}
 loss: {name: DiceCELoss, include_background: false}
-optimizer: {name: AdamW, lr: 3e-3, weight_decay: 0.05}
-train: {steps: 2000, val_every: 2000, batch_size: 2, schedule: cosine, warmup: 0.03, clip_grad_norm: 2}
+optimizer: {name: AdamW, lr: 5e-3, weight_decay: 1e-2}
+train: {steps: 1500, val_every: 1500, batch_size: 2, schedule: cosine, warmup: 0.03, clip_grad_norm: 2}

@@ -40,5 +40,5 @@ train:
   cache_on_device: true # 0.5 GB
 
 inference:
-  batch_size: 16
+  window_size: [224, 256, 1] # a whole slice
   choose_postprocessing: true

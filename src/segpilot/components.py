@@ -114,7 +114,7 @@ def construct(key: str, factory: Callable[..., Any], arguments: dict[str, Any], 
     received = {name: value for name, value in offered.items() if name in known}
     if has_kwargs and not passed_on(factory) & offered.keys():  # a wrapper, whose **kwargs go who knows where
         received = dict(offered)
-    set_by_itself = []
+    set_by_itself: list[str] = []
     with explaining(key, f"{title} refuses its arguments"):
         while True:
             try:

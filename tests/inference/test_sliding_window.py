@@ -4,6 +4,7 @@ import pytest
 import torch
 from monai.inferers import sliding_window_inference
 
+from builders import TINY_UNETR
 from inference_builders import config_with, untrained_model
 from segpilot.errors import ConfigError
 from segpilot.inference import stitching
@@ -110,3 +111,18 @@ def test_stitching_moves_to_the_cpu_when_the_device_is_full(monkeypatch, caplog)
 def test_a_network_with_other_outputs_is_refused():
     with pytest.raises(ConfigError, match="logits of 1 x 8 x 8 x 8, where the config calls for 3 x 8 x 8 x 8"):
         stitched(torch.nn.Identity(), noise(8, 8, 8), small_windows())
+
+
+def test_the_window_may_be_larger_than_the_patch():
+    image = noise(40, 30, 20)
+    config = config_with(inference={"window_size": [32, 32, 8]})
+    expected = by_monai(PlaceAware(), image, config_with(patch_size=[32, 32, 8]))
+    torch.testing.assert_close(stitched(PlaceAware(), image, config), expected)
+
+
+@pytest.mark.parametrize(
+    ("model", "nearest"), [({"name": "dynunet", "filters": [4, 4, 4]}, "32, 32, 16"), (TINY_UNETR, "16, 16, 16")]
+)
+def test_a_window_that_the_network_cannot_take_is_refused(model, nearest):
+    with pytest.raises(ConfigError, match=rf"inference.window_size: .* The nearest that it can: \[{nearest}\]"):
+        config_with(model=model, inference={"window_size": [31, 32, 16]})

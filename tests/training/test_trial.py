@@ -4,11 +4,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from segpilot.training.trainer import Trainer
 
 import segpilot
 from builders import preflight, read_json, rewrite, write_dataset
+from segpilot.config import load_config
+from segpilot.modeling.devices import Runtime
 from segpilot.training import trial
+from segpilot.training.trainer import Trainer
 
 
 @pytest.fixture(autouse=True)
@@ -32,6 +34,15 @@ def test_a_step_that_does_not_fit_takes_forever(config, monkeypatch):
     monkeypatch.setattr(Trainer, "train_step", lambda self, batches: torch.empty(2**55))
     report = preflight()
     assert trial.measure(report.config, report.survey).step_seconds == math.inf
+
+
+@pytest.mark.parametrize(("fp32_seconds", "written"), [(0.05, "fp32"), (0.095, "auto")])
+def test_fp32_is_planned_where_it_clearly_beats_bf16(fp32_seconds, written, monkeypatch):
+    write_dataset("data", modality={"0": "CT"})
+    seconds = {"bf16": 0.1, "fp32": fp32_seconds}
+    monkeypatch.setattr(Runtime, "choose", lambda config: Runtime(torch.device("cpu"), "bf16"))
+    monkeypatch.setattr(trial, "_time_steps", lambda trainer, stream: seconds[trainer.runtime.precision])
+    assert segpilot.plan("data", model="dynunet", minutes=1).config.precision == written
 
 
 @pytest.mark.gpu
@@ -60,3 +71,7 @@ def test_a_plan_for_thick_slices_trains_predicts_and_exports(cli):
     cli("train", "--config", "mine.yaml", "--set=train.max_minutes=null", "--set=train.steps=60")
     assert read_json("runs/mine/metrics.json")["mean_dice"] > 0.7
     cli("export", "--run", "runs/mine", "--out", "mine.onnx")
+    config = load_config("mine.yaml")
+    window = config.inference.window_size
+    assert window[1] * config.preprocess.spacing[1] >= 18 and window[2] == 1  # the scans are 18 mm wide
+    assert read_json("mine.onnx.json")["input"]["shape"][2:] == list(window)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from segpilot.components import is_import_path
-from segpilot.config.networks import NETWORKS
-from segpilot.config.resolver import SOURCE_OF, known_network, nearest_patch, value_span
+from segpilot.config.networks import NETWORKS, Triple
+from segpilot.config.resolver import SOURCE_OF, known_network, nearest_patch, nearest_window, value_span
 from segpilot.config.schema import SCHEDULES, Component, Config
 from segpilot.config.yaml_text import Key
 from segpilot.text import did_you_mean
@@ -78,6 +78,15 @@ def _network_conflicts(config: Config) -> Iterator[Problem]:
     if nearest != config.patch_size:
         message = f"{known.monai_name} can't take {list(config.patch_size)}. The nearest that it can: {list(nearest)}."
         yield Problem(("patch_size",), message)
+    elif config.inference.window_size:
+        yield from _window_conflicts(config, config.inference.window_size, known.monai_name)
+
+
+def _window_conflicts(config: Config, window: Triple, network: str) -> Iterator[Problem]:
+    nearest = nearest_window(config, window)
+    if nearest != window:
+        message = f"this {network} can't take {list(window)}. The nearest that it can: {list(nearest)}."
+        yield Problem(("inference", "window_size"), message)
 
 
 def _label_conflicts(config: Config) -> Iterator[Problem]:

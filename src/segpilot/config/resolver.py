@@ -57,8 +57,13 @@ def resolve(config: Config) -> Resolved:
         post_label={"to_onehot": num_classes},
         check_labels={"num_classes": num_classes},
         crop={"patch_size": config.patch_size},
-        sliding_window={"roi_size": config.patch_size},
+        sliding_window={"roi_size": window_size(config)},
     )
+
+
+def window_size(config: Config) -> Triple:
+    """What the network sees at a time in validation and prediction."""
+    return config.inference.window_size or config.patch_size
 
 
 def _network_arguments(config: Config) -> dict[str, Any]:
@@ -94,6 +99,8 @@ def derived_values(config: Config, **arrived: dict[str, Any]) -> list[Derived]:
     sources = SOURCE_OF | {"patch_size": "patch_size", "strides": "patch_size and preprocess.spacing"}
     sources |= dict.fromkeys(["softmax", "use_softmax", "sigmoid", "to_onehot_y"], "train_on")
     sources["ignore_index"] = "labels.ignore"
+    if config.inference.window_size:
+        sources["roi_size"] = "inference.window_size"
     if config.train_on == "regions":
         sources["out_channels"] = "regions"
 
@@ -215,6 +222,18 @@ def nearest_patch(config: Config, wanted: Sequence[float]) -> Triple:
     if sizes == [x, y, z]:
         return x, y, z
     return nearest_patch(config, sizes)  # DynUNet's divisors depend on the patch
+
+
+def nearest_window(config: Config, wanted: Sequence[float]) -> Triple:
+    """The window closest to `wanted` that the network can take, once it is built for the config's patch."""
+    known = known_network(config)
+    divisors: Sequence[int] = (1, 1, 1)
+    if known is not None and known.takes_patch:
+        return config.patch_size
+    if known is not None:
+        divisors = known.divisor(resolve(config).network | config.model.arguments)
+    x, y, z = (max(1, round(size / divisor)) * divisor for size, divisor in zip(wanted, divisors, strict=True))
+    return x, y, z
 
 
 def value_span(source: int | str) -> tuple[int, int] | None:

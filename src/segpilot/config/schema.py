@@ -161,6 +161,7 @@ class Train(Section):
 
 
 class Inference(Section):
+    window_size: Size | None = None
     overlap: Annotated[float, Field(ge=0, lt=1)] = 0.5
     batch_size: Count = 4
     mirror: bool = False

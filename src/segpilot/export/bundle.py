@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from segpilot.config.resolver import window_size
 from segpilot.errors import ConfigError
 from segpilot.export import bundle_steps
 from segpilot.export.bundle_config import SPECIAL_STARTS, inference_config
@@ -73,7 +74,7 @@ def _is_our_bundle(folder: Path) -> bool:
 def _metadata(model: Model) -> dict[str, Any]:
     config = model.config
     modality = config.data.modality
-    patch = {"spatial_shape": config.patch_size, "dtype": "float32", "is_patch_data": True}
+    patch = {"spatial_shape": window_size(config), "dtype": "float32", "is_patch_data": True}
     is_windowed = all(config.preprocess.window_of(channel) for channel in range(len(modality)))
     image = {
         "type": "image",

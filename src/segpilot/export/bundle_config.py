@@ -8,6 +8,7 @@ import torch
 
 from segpilot import components
 from segpilot.config import Config
+from segpilot.config.resolver import window_size
 from segpilot.errors import ConfigError
 from segpilot.inference.channels import channel_namings
 from segpilot.inference.engines.tracing import random_patch
@@ -117,7 +118,7 @@ def _inferer(model: Model) -> Entry:
     config = model.config
     inferer = {
         "_target_": "SlidingWindowInferer",
-        "roi_size": config.patch_size,
+        "roi_size": window_size(config),
         "sw_batch_size": config.inference.batch_size,
         "overlap": config.inference.overlap,
         "mode": "gaussian",

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from segpilot.config.resolver import window_size
 from segpilot.errors import ConfigError, SegpilotError, missing_extra
 from segpilot.export.exported import Exported
 from segpilot.files import atomic, write_json
@@ -104,12 +105,12 @@ def _description(model: Model) -> dict[str, Any]:
         "format": 1,
         "input": {
             "name": "image",
-            "shape": (1, len(config.data.modality), *config.patch_size),
+            "shape": (1, len(config.data.modality), *window_size(config)),
             "type": "float32",
             "channels": config.data.modality,
             "files_in_training": list(model.channel_names),
         },
-        "output": {"name": "logits", "shape": (1, head.channels, *config.patch_size), "channels": head.channel_names},
+        "output": {"name": "logits", "shape": (1, head.channels, *window_size(config)), "channels": head.channel_names},
         "classes": classes,
         "preprocess": config.plain()["preprocess"],
         "inference": config.plain()["inference"],

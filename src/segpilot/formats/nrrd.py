@@ -53,8 +53,8 @@ class Nrrd(ItkFile):
             match = re.fullmatch(r"Segment(\d+)_Name", key)
             if not match:
                 continue
-            number = match[1]
-            layer = self.metadata.get(f"Segment{number}_Layer", number)  # before Slicer 4.11, each had its own
+            number: str = match[1]
+            layer = self.metadata.get(f"Segment{number}_Layer") or number  # before Slicer 4.11, each had its own
             value = self.metadata.get(f"Segment{number}_LabelValue", "1")
             try:
                 segments[int(number)] = Segment(name.strip(), int(layer), int(value))

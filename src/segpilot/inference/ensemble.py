@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from segpilot.config.resolver import window_size
 from segpilot.errors import ConfigError, SegpilotError
 from segpilot.inference.channels import same_channel_order
 from segpilot.inference.confidence import ConfidenceTally
@@ -81,7 +82,7 @@ def _open_bytes(model: Model, scan: Preprocessed, file_axis: int) -> int:
     """The memory of one layer of windows."""
     axis = network_axis(scan.resampling, file_axis)
     shape = list(scan.image.shape[1:])
-    shape[axis] = min(shape[axis], model.config.patch_size[axis])
+    shape[axis] = min(shape[axis], window_size(model.config)[axis])
     return 4 * model.head.channels * math.prod(shape)
 
 

@@ -214,7 +214,7 @@ def _is_piecewise_constant(path: Path) -> bool:
     for _, slab in open_volume(path).slabs():
         left, right = slab[:-1], slab[1:]
         inside = (left > 0) & (right > 0)
-        differing = np.count_nonzero(inside & (left != right))
+        differing = int(np.count_nonzero(inside & (left != right)))
         different += differing
-        equal += np.count_nonzero(inside) - differing
+        equal += int(np.count_nonzero(inside)) - differing
     return equal >= different

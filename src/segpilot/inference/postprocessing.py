@@ -38,7 +38,7 @@ def postprocess(classes: np.ndarray, config: Config) -> np.ndarray:
 
 def pieces_to_keep(config: Config) -> list[PieceRule]:
     """The config's rules in the order in which they apply: the foreground as a whole, and then each class."""
-    rules = []
+    rules: list[PieceRule] = []
     for name, count in config.inference.keep_pieces.items():
         if means_foreground(name, config):
             rules.insert(0, PieceRule(tuple(range(1, config.num_classes)), count))

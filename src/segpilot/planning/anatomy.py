@@ -127,4 +127,4 @@ def measure_label(classes: np.ndarray, spacing: np.ndarray) -> LabelSize | None:
         lines = np.bincount(inside[enters], minlength=len(voxels))
         thickness = np.minimum(thickness, voxels / lines.clip(min=1) * spacing[axis])
     present = [number for number in range(1, len(voxels)) if voxels[number]]
-    return LabelSize(inside.shape * spacing, {number: float(thickness[number]) for number in present})
+    return LabelSize(spacing * inside.shape, {number: float(thickness[number]) for number in present})

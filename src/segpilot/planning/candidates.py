@@ -17,6 +17,7 @@ from segpilot.volumes.grid import format_shape
 
 LARGEST_BATCH_SHARE = 0.05  # of all the training voxels, as in nnU-Net
 LARGEST_BATCH = 16
+LARGEST_WINDOW_SIDE = 512  # voxels
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,21 @@ def size_entries(candidate: Candidate, anatomy: Anatomy) -> Entries:
         )
     if candidate.rung.slice_wise:
         entries["train.short_axis_first"] = Entry(True, "On a CPU, this makes single slices several times as fast.")
-        entries["inference.batch_size"] = Entry(16, "The windows are single slices, so many go through at once.")
+        entries["inference.window_size"] = Entry(
+            _whole_slice(candidate, anatomy),
+            "With batch norm, the network can take a whole slice, which is faster and more accurate than patches.",
+        )
     return entries
+
+
+def _whole_slice(candidate: Candidate, anatomy: Anatomy) -> list[int]:
+    """A window that covers a usual slice, and that the network can halve as often as its patch."""
+    geometry = candidate.geometry
+    strides = dynunet_shape(geometry.patch, geometry.spacing, candidate.rung.width.arguments)["strides"]
+    divisors = np.prod(strides, axis=0)
+    sides = np.clip(anatomy.scan / geometry.spacing, geometry.patch, LARGEST_WINDOW_SIDE)
+    sides[anatomy.slice_axis] = 1
+    return (np.ceil(sides.round() / divisors) * divisors).astype(int).tolist()
 
 
 def is_coarsened(candidate: Candidate, anatomy: Anatomy) -> bool:

@@ -41,7 +41,7 @@ class Source:
 
     def given_keys(self) -> list[str]:
         """The keys that the overrides set, each as "key" or "section.key"."""
-        keys = []
+        keys: list[str] = []
         for override in self.overrides:
             path, document = parse_override(override)
             setting = {path[0]: document.value}

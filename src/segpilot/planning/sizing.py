@@ -161,7 +161,7 @@ class Sizer:
         return Workload(self._case_sizes("training"), self._case_sizes("validation"))
 
     def _case_sizes(self, part: Part) -> list[np.ndarray]:
-        return [facts.target_shape * self.anatomy.spacing for case, facts in self.survey.imaged if case.part == part]
+        return [self.anatomy.spacing * facts.target_shape for case, facts in self.survey.imaged if case.part == part]
 
     def _training_gigabytes(self, candidate: Candidate) -> float:
         voxels = sum(np.prod(size / candidate.geometry.spacing) for size in self._case_sizes("training"))
@@ -186,6 +186,10 @@ class Sizer:
             entries["inference.overlap"] = Entry(sizing.timetable.overlap, "Fewer windows leave more time to train.")
         if sizing.timetable and not sizing.timetable.mirror:
             entries.pop("inference.mirror", None)
+        if sizing.measured and sizing.measured.faster_precision:
+            entries["precision"] = Entry(
+                sizing.measured.faster_precision, "On this CPU, it measured faster than bf16. Remove it for a GPU."
+            )
         return entries
 
 

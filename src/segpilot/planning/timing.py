@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from segpilot.config import Config
+from segpilot.config.resolver import window_size
 from segpilot.parallel import MAX_THREADS_WITH_VOLUMES, usable_cores
 
 FIXED_SECONDS = 10  # importing torch and MONAI, saving checkpoints and drawing the report
@@ -27,12 +28,14 @@ class Measurement:
         window_seconds: Predicting one window.
         preprocess_seconds: Reading, resampling and caching one usual case.
         peak_gb: The most GPU memory that was held, or None without a GPU.
+        faster_precision: The precision that these times are of, if it beats the config's.
     """
 
     step_seconds: float
     window_seconds: float = 0.0
     preprocess_seconds: float = 0.0
     peak_gb: float | None = None
+    faster_precision: str | None = None
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,7 @@ def make_timetable(config: Config, workload: Workload, measured: Measurement, mi
 
 def _windows(cases: Sequence[np.ndarray], config: Config, overlap: float) -> int:
     spacing = np.array(config.preprocess.spacing)
-    return sum(count_windows((size / spacing).tolist(), config.patch_size, overlap) for size in cases)
+    return sum(count_windows((size / spacing).tolist(), window_size(config), overlap) for size in cases)
 
 
 def _file_seconds(workload: Workload, measured: Measurement) -> float:

@@ -72,7 +72,7 @@ class Finding:
     @property
     def remedy(self) -> list[str]:
         """The cures and the advice, as lines of text."""
-        lines = []
+        lines: list[str] = []
         for cure in self.cures:
             action = "use instead" if lines else "add to the config"
             lines.append(f"If {cure.assumes}, {action}:")

@@ -39,7 +39,7 @@ class TrainingData:
     @classmethod
     def of(cls, report: Report) -> "TrainingData":
         survey = report.survey
-        parts: dict[str, list[CheckedCase]] = {"training": [], "validation": []}
+        parts: dict[str | None, list[CheckedCase]] = {"training": [], "validation": []}
         fields_of_view = []
         for scanned in survey.scanned:
             parts[scanned.case.part].append(CheckedCase(scanned.case, scanned.facts.digests))

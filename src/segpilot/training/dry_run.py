@@ -8,7 +8,7 @@ import torch
 from segpilot.blame import explaining
 from segpilot.components import Built
 from segpilot.config import Config
-from segpilot.config.resolver import Derived, derived_values, resolve
+from segpilot.config.resolver import Derived, derived_values, resolve, window_size
 from segpilot.errors import SegpilotError
 from segpilot.evaluation.own_metrics import load_metrics
 from segpilot.inference.sliding_window import logit_slabs
@@ -65,7 +65,7 @@ def try_one_step(data: TrainingData) -> None:
 
 def _validate_one_window(trainer: Trainer, case: CachedCase) -> None:
     config = trainer.config
-    window = (slice(None), *(slice(size) for size in config.patch_size))
+    window = (slice(None), *(slice(size) for size in window_size(config)))
     image = torch.from_numpy(case.array("image"))[window]
     label = torch.from_numpy(case.array("label"))[window]
     with explaining("model", "the network failed in validation"):

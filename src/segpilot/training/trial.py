@@ -6,10 +6,12 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import replace
 
 import torch
 
 from segpilot.config import Config
+from segpilot.config.resolver import window_size
 from segpilot.errors import SegpilotError
 from segpilot.inference.sliding_window import logit_slabs
 from segpilot.modeling.devices import Runtime, is_out_of_memory
@@ -24,6 +26,7 @@ CASES = 3
 WARM_UP_CALLS = 2  # the first calls choose kernels and allocate memory
 SECONDS = 2.0  # for timing the steps, and half as much for the windows
 MOST_CALLS = 50
+CLEARLY_FASTER = 0.9  # a share of the time
 
 
 def measure(config: Config, survey: Survey) -> Measurement:
@@ -38,6 +41,16 @@ def measure(config: Config, survey: Survey) -> Measurement:
         measure(report.config, report.survey).peak_gb
     """
     runtime = Runtime.choose(config)
+    measured = _measure_on(runtime, config, survey)
+    # Some CPUs have bf16 instructions, and yet convolve faster in fp32.
+    if config.precision == "auto" and runtime.device.type == "cpu" and runtime.precision == "bf16":
+        in_fp32 = _measure_on(Runtime(runtime.device, "fp32"), config, survey)
+        if in_fp32.step_seconds < CLEARLY_FASTER * measured.step_seconds:
+            return replace(in_fp32, faster_precision="fp32")
+    return measured
+
+
+def _measure_on(runtime: Runtime, config: Config, survey: Survey) -> Measurement:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache_dir:
         # The survey's `labels` and names are those that the data set has completed.
         completed = {"labels": survey.config.labels, "class_names": survey.config.class_names}
@@ -108,7 +121,7 @@ def _time_steps(trainer: Trainer, stream: Iterator[Batch]) -> float:
 def _time_window(trainer: Trainer) -> float:
     """With stitching and decoding, on a volume that makes one batch of windows."""
     config = trainer.config
-    shape = list(config.patch_size)
+    shape = list(window_size(config))
     longest = shape.index(max(shape))
     stride = max(1, int(shape[longest] * (1 - config.inference.overlap)))
     shape[longest] += stride * (config.inference.batch_size - 1)
@@ -120,7 +133,7 @@ def _time_window(trainer: Trainer) -> float:
         for slab in logit_slabs(network, image, config, trainer.runtime, axis=shortest):
             trainer.head.decode(slab.logits).cpu()
 
-    return _seconds_of(predict, SECONDS / 2) / count_windows(shape, config.patch_size, config.inference.overlap)
+    return _seconds_of(predict, SECONDS / 2) / count_windows(shape, window_size(config), config.inference.overlap)
 
 
 def _seconds_of(work: Callable[[], None], budget: float) -> float:

@@ -87,7 +87,7 @@ def items(tags: Tags, *sequences: str) -> list[Tags]:
     """The items of a sequence, or of sequences within sequences, in one list. Empty if any is absent."""
     found = [tags]
     for keyword in sequences:
-        inner = []
+        inner: list[Tags] = []
         for item in found:
             inner += item.get(keyword) or []
         found = inner

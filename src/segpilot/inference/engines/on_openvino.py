@@ -18,7 +18,7 @@ import xxhash
 
 from segpilot import components
 from segpilot.config import Config
-from segpilot.config.resolver import resolve
+from segpilot.config.resolver import resolve, window_size
 from segpilot.errors import ConfigError, missing_extra
 from segpilot.files import atomic
 from segpilot.formats.digests import key_of, source_digest
@@ -123,13 +123,13 @@ def _cache_key(checkpoint: Checkpoint, config: Config) -> str:
     content = xxhash.xxh3_128()
     for name, tensor in checkpoint.weights.items():
         content.update(name.encode())
-        content.update(tensor.detach().flatten().contiguous().view(torch.uint8).numpy())
+        content.update(tensor.detach().flatten().contiguous().view(torch.uint8).numpy().data)
     if components.is_import_path(config.model.name):
         # A network of one's own may be edited anywhere in one's code. What it computes shows that.
         with torch.no_grad():
             logits = FullResolution(trained_network(checkpoint, config))(random_patch(config, seed=0))
-        content.update(np.ascontiguousarray(logits))
-    network = config.model.model_dump(), resolve(config).network, config.patch_size, config.train.fused_attention
+        content.update(np.ascontiguousarray(logits).data)
+    network = config.model.model_dump(), resolve(config).network, window_size(config), config.train.fused_attention
     versions = [version(package) for package in ("torch", "monai", "openvino")]
     code = source_digest("segpilot.modeling", "segpilot.inference.engines")
     return key_of(content.hexdigest(), network, versions, code)

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from segpilot.config import Config
+from segpilot.config.resolver import window_size
 
 TOLERANCE = 1e-3  # of the largest logit
 
@@ -23,9 +24,9 @@ class FullResolution(torch.nn.Module):
 
 
 def random_patch(config: Config, seed: int) -> torch.Tensor:
-    """A batch of one patch, filled with noise."""
+    """A batch of one window, filled with noise."""
     generator = torch.Generator().manual_seed(seed)
-    return torch.rand(1, len(config.data.modality), *config.patch_size, generator=generator)
+    return torch.rand(1, len(config.data.modality), *window_size(config), generator=generator)
 
 
 def largest_difference(logits: np.ndarray, expected: np.ndarray) -> float:

@@ -9,7 +9,7 @@ from segpilot.datasets.cases import Case, LayoutError, Reading, Unused
 from segpilot.datasets.patients import likely_group, patient_of
 from segpilot.datasets.splits import has_own_split
 from segpilot.errors import DataError
-from segpilot.preflight.findings import Culprit, Cure, Finding, Findings
+from segpilot.preflight.findings import Culprit, Cure, Finding, Findings, Severity
 from segpilot.preflight.rules import rule
 from segpilot.preflight.survey import Survey
 from segpilot.text import counted, listed
@@ -116,7 +116,7 @@ def channels_listed_in_another_order(survey: Survey) -> Findings:
     if culprits:
         summary = f"Most cases list their channels as {listed(usual)}, but {len(culprits)} in another order."
         advice = "The network would see one sequence in another's place. Give all the same order in the datalist."
-        severity = "warning" if survey.dataset.split_is_stored else "error"
+        severity: Severity = "warning" if survey.dataset.split_is_stored else "error"
         yield Finding("image-channels", severity, summary, culprits, advice)
 
 

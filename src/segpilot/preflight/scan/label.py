@@ -90,7 +90,7 @@ class LabelScan:
             if number is not None and 0 < number < MAX_CLASSES:
                 classes[places] = number
 
-        self._foreground_runs += np.count_nonzero(classes)
+        self._foreground_runs += int(np.count_nonzero(classes))
         if self._foreground_runs <= MAX_RUNS:
             self._foreground.append(replace(runs, values=classes)[np.flatnonzero(classes)])
 
@@ -98,8 +98,8 @@ class LabelScan:
         within_row = runs.x[1:] > 0
         rises = runs.values[1:] > runs.values[:-1]
         turns = within_row[1:] & within_row[:-1] & (rises[1:] != rises[:-1])
-        self._changes += np.count_nonzero(within_row)
-        self._turns += np.count_nonzero(turns)
+        self._changes += int(np.count_nonzero(within_row))
+        self._turns += int(np.count_nonzero(turns))
 
     def _whole_values(self, runs: Runs) -> np.ndarray:
         faulty = not_whole(runs.values)

@@ -27,7 +27,7 @@ class Runs:
         starts = np.flatnonzero(begins)
         values = flat[starts]
         starts = starts.astype(np.int32)
-        lengths = np.append(starts[1:], np.int32(flat.size)) - starts
+        lengths = np.diff(starts, append=np.int32(flat.size))
         rows = starts // width
         z = rows // height
         return cls(starts - rows * width, rows - z * height, z + first_slice, lengths, values)
