@@ -12,4 +12,6 @@ augment:
 model: {name: dynunet, filters: [8, 16, 32, 64], res_block: true}
 loss: {name: DiceCELoss, include_background: false}
 optimizer: {name: AdamW, lr: 5e-3, weight_decay: 1e-2}
-train: {steps: 1500, val_every: 1500, batch_size: 2, schedule: cosine, warmup: 0.03, clip_grad_norm: 2}
+train: {steps: 1500, val_every: 1500, batch_size: 2, schedule: cosine, warmup: 0.03, clip_grad_norm: 2, short_axis_first: true}
+inference: {overlap: 0.25}
+precision: fp32

@@ -23,8 +23,16 @@ RECIPE = {
     "loss": {"name": "DiceCELoss", "include_background": False},
     "optimizer": {"name": "AdamW", "lr": 5e-3, "weight_decay": 1e-2},
     "inference": {"overlap": 0.25},
+    "precision": "fp32",
 }
-SCHEDULE = {"val_every": 10**6, "batch_size": 2, "schedule": "cosine", "warmup": 0.03, "clip_grad_norm": 2}
+SCHEDULE = {
+    "val_every": 10**6,
+    "batch_size": 2,
+    "schedule": "cosine",
+    "warmup": 0.03,
+    "clip_grad_norm": 2,
+    "short_axis_first": True,
+}
 VARIANTS = ["plain", "regions", "partial", "partial-undeclared"]
 
 
@@ -64,7 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", type=Path, help="Decathlon's Task04_Hippocampus")
     parser.add_argument("--only", nargs="+", choices=VARIANTS, default=VARIANTS)
-    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--steps", type=int, default=1000)
     arguments = parser.parse_args()
 
     print("| variant | mean Dice | anterior | posterior |\n|---|---|---|---|")

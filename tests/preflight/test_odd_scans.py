@@ -191,7 +191,7 @@ def test_volumes_and_pieces_of_the_training_labels():
     large, small = np.bincount(body_case(0)[1].ravel())[1:] * 0.008
     assert fingerprint.volume_ranges()[1] == pytest.approx((large, large + 36 * 0.008))
     assert fingerprint.volume_ranges()[2] == pytest.approx((0, small))
-    assert [(entry.usual_pieces, entry.needed_pieces) for entry in fingerprint.classes.values()] == [(1, 2), (1, 1)]
+    assert [entry.needed_pieces for entry in fingerprint.classes.values()] == [2, 1]
     assert fingerprint.foreground_pieces == 2
 
     report = body_report(data={"fold": "all"}, labels={"annotated": {"case2": [1]}})

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -29,7 +28,6 @@ class ClassRange(BaseModel):
 
     least_ml: float  # 0 if some case lacks it
     most_ml: float
-    usual_pieces: int  # the median count of main pieces, where it is present
     needed_pieces: int | None = None  # so many of its largest pieces hold 99% of it, in 98% of the labels
 
 
@@ -159,12 +157,10 @@ def _class_ranges(survey: Survey, training: list[Scanned]) -> dict[int, ClassRan
 
     ranges = {}
     for number in sorted(volumes):
-        main_pieces = [len(shape.main_pieces) for shape in shapes[number]]
         needed = [_pieces_needed([piece.voxels for piece in shape.pieces], shape.voxels) for shape in shapes[number]]
         ranges[number] = ClassRange(
             least_ml=min(volumes[number]),
             most_ml=max(volumes[number]),
-            usual_pieces=statistics.median_high(main_pieces or [0]),
             needed_pieces=_enough_for_most(needed),
         )
     return ranges

@@ -158,10 +158,6 @@ class Axis:
         nudge = math.copysign(1e-3, self.step)
         return np.rint(self.positions() + nudge).astype(np.intp)
 
-    def kept_positions(self) -> np.ndarray:
-        """Where each kept voxel of the file lies among the samples."""
-        return (np.arange(*self.kept) - self.first) / self.step
-
     def cropped(self, start: int, stop: int) -> "Axis":
         """Only the samples among the file's voxels from `start` to `stop`; all of them, if none lies there."""
         _, length = self.kept
