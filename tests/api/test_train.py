@@ -55,6 +55,13 @@ def test_a_second_call_and_one_in_a_thread_give_the_same_and_leave_the_process_a
         assert (run.folder / "train.log").read_text().count("Finished") == 1
 
 
+def test_a_run_that_accumulates_resumes_with_the_batches_it_would_have_had(config):
+    segpilot.train(config, ["train.accumulate=2", "train.steps=4", "run_dir=alone"])
+    segpilot.train(config, ["train.accumulate=2", "train.steps=2"])
+    segpilot.train(config, ["train.accumulate=2", "train.steps=4"], resume=True)
+    assert_same_weights("run", "alone")
+
+
 def test_a_mistake_raises_segpilot_error_with_the_finding(config):
     rewrite("data/labelsTr/case0.nii.gz", with_voxel(255))
     with pytest.raises(segpilot.SegpilotError, match=r"(?s)label-out-of-range.*case0"):
