@@ -82,11 +82,20 @@ def training() -> Entries:
         "train.schedule": Entry("cosine", "The rate falls to 0, so that last.pt is a settled model."),
         "train.warmup": Entry(0.03, "This share of the run raises the rate from 0."),
         "train.clip_grad_norm": Entry(2, "This keeps one odd batch from undoing the rest."),
-        "train.balance_classes": Entry(True, "Small classes get as many patches as large ones."),
-        "train.patch_placement": Entry(
-            "anywhere", "As in prediction, structures lie anywhere in a patch, and patches reach the scan's borders."
-        ),
         "inference.choose_postprocessing": Entry(
             True, "After training, stray pieces are removed where that helps on the training cases."
         ),
     }
+
+
+def sampling(predicts_whole_slices: bool) -> Entries:
+    entries = {"train.balance_classes": Entry(True, "Small classes get as many patches as large ones.")}
+    if predicts_whole_slices:
+        entries["train.foreground_share"] = Entry(
+            0.67, "So many patches are centred on a structure, and see it whole. The rest show the far background."
+        )
+    else:
+        entries["train.patch_placement"] = Entry(
+            "anywhere", "As in prediction, structures lie anywhere in a patch, and patches reach the scan's borders."
+        )
+    return entries

@@ -87,7 +87,7 @@ WIDTHS = {
 
 @dataclass(frozen=True)
 class Rung:
-    """One size of plan. Each takes about two to four times as long for a step as the one below it.
+    """One size of plan. Each takes up to four times as long for a step as the one below it.
 
     Args:
         width: The network.
@@ -135,9 +135,10 @@ def _slice_rung(filters: list[int], side: int, voxels_across: float, least_steps
 def slice_ladder() -> list[Rung]:
     """The rungs for a DynUNet on thick slices. It sees single slices until there is time for the full 3D network."""
     return [
-        _slice_rung([8, 16, 32, 48, 64], side=96, voxels_across=3, least_steps=0, batch_size=4),
-        _slice_rung([16, 32, 48, 64, 96], side=96, voxels_across=3, least_steps=1500, batch_size=8),
-        _slice_rung([16, 32, 64, 128, 128], side=128, voxels_across=4, least_steps=6000, batch_size=8),
-        _slice_rung([32, 64, 96, 128, 192], side=128, voxels_across=4, least_steps=8000, batch_size=8),
+        _slice_rung([8, 16, 32, 48, 64], side=64, voxels_across=3, least_steps=0, batch_size=4),
+        _slice_rung([16, 32, 48, 64, 96], side=64, voxels_across=3, least_steps=1500, batch_size=8),
+        _slice_rung([16, 32, 48, 64, 96], side=80, voxels_across=3, least_steps=8000, batch_size=8),
+        _slice_rung([24, 48, 96, 128, 160], side=96, voxels_across=3, least_steps=10_000, batch_size=8),
+        _slice_rung([32, 64, 96, 128, 192], side=128, voxels_across=4, least_steps=15_000, batch_size=8),
         *volume_ladder("dynunet")[-2:],
     ]

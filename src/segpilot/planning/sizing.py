@@ -21,6 +21,7 @@ from segpilot.preflight.survey import Survey
 
 Trial = Callable[[Config, Survey], Measurement]  # training.trial.measure; planning itself can't import torch
 MEMORY_TRIALS = 3
+USUAL_SLICE_RUNG = 3  # its spacing decides whether the slices count as thick
 MOST_HELD_GB = 1.0  # of preprocessed cases
 
 
@@ -110,7 +111,7 @@ class Sizer:
 
     def _ladder(self) -> list[Rung]:
         if self.budget.model == "dynunet":
-            on_slices = self._fit(slice_ladder()[1], math.inf)
+            on_slices = self._fit(slice_ladder()[USUAL_SLICE_RUNG], math.inf)
             if on_slices and on_slices.geometry.has_thick_slices:
                 return slice_ladder()
         return volume_ladder(self.budget.model)
@@ -176,7 +177,7 @@ class Sizer:
                 True, "The training cases fit in memory, and opening a file for each slice would slow every step."
             )
         entries["loss"] = recipe.loss(self.survey, self.anatomy, candidate.geometry)
-        return entries | recipe.training()
+        return entries | recipe.training() | recipe.sampling(candidate.rung.slice_wise)
 
     def entries_for(self, sizing: Sizing) -> Entries:
         """The whole config."""
