@@ -147,3 +147,8 @@ def test_the_reference_recipe_has_its_class_count_once_and_its_published_size():
     with torch.device("meta"):
         network = build_network(load_config(BTCV))
     assert round(sum(weight.numel() for weight in network.parameters()) / 1e6, 1) == 92.8
+
+
+def test_dynunets_filters_must_be_a_list_also_before_the_spacing_is_known():
+    with pytest.raises(ConfigError, match=r"model\.filters: give a list"):
+        load_config(BTCV, ["model={name: dynunet, filters: 32}", "preprocess.spacing=null"])

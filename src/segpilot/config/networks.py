@@ -92,6 +92,12 @@ def _segresnet_divisor(arguments: Arguments) -> list[int]:
     return [2**halvings] * 3
 
 
+def _dynunet_problems(arguments: Arguments) -> Iterator[Problem]:
+    filters = arguments.get("filters")
+    if filters is not None and not isinstance(filters, list | tuple):
+        yield Problem("filters", f"give a list with the width of each level, such as [32, 64, 128], not {filters}.")
+
+
 def _dynunet_divisor(arguments: Arguments) -> list[int]:
     strides = []
     for stride in arguments.get("strides", []):
@@ -165,6 +171,7 @@ NETWORKS = {
         "kernel_size strides upsample_kernel_size filters dropout norm_name act_name deep_supervision "
         "deep_supr_num res_block trans_bias deep_supr_output",
         divisor=_dynunet_divisor,
+        problems=_dynunet_problems,
         convolutional=True,
     ),
     "segresnet": Network(
