@@ -26,7 +26,7 @@ from segpilot.config import Config
 from segpilot.evaluation.metrics import Structure, dice, score_case
 from segpilot.formats.readers import open_volume
 from segpilot.inference.scan_grid import NetworkOutput, blocks_on_scan_grid, network_axis
-from segpilot.inference.stitching import Slab
+from segpilot.inference.stitching import SLAB_SCORES, Slab
 from segpilot.modeling.devices import Runtime
 from segpilot.modeling.heads import Head, build_head
 from segpilot.preflight import check
@@ -220,9 +220,9 @@ class Bench:
     def _mask(self, logits: torch.Tensor, case: Preprocessed) -> np.ndarray:
         """What the Predictor makes of these logits."""
         head = self.head(len(logits))
-        whole = Slab(network_axis(case.resampling, 2), 0, logits)
+        output = NetworkOutput(as_slabs(logits, network_axis(case.resampling, 2)), case.resampling)
         mask = np.zeros(open_volume(self.cases[0].label).grid.shape, np.int16, order="F")
-        for block in blocks_on_scan_grid([NetworkOutput(iter([whole]), case.resampling)], 2, head.background_logits()):
+        for block in blocks_on_scan_grid([output], 2, head.background_logits()):
             mask[block.index] = head.decode(block.logits[0]).numpy()
         return mask
 
@@ -292,6 +292,13 @@ def trained_logits(label: torch.Tensor, classes: int) -> torch.Tensor:
     shifted = label.long().roll((2, 1), (1, 2))
     logits = torch.empty(classes, *label.shape[1:]).uniform_(generator=torch.Generator().manual_seed(0))
     return logits.scatter_(0, shifted, 4.0)
+
+
+def as_slabs(logits: torch.Tensor, axis: int) -> Iterator[Slab]:
+    """In slabs as thick as those that the stitching hands over."""
+    thickness = max(1, SLAB_SCORES // logits.select(axis + 1, 0).numel())
+    for number, planes in enumerate(logits.split(thickness, dim=axis + 1)):
+        yield Slab(axis, number * thickness, planes)
 
 
 def largest_difference(ours: torch.Tensor, theirs: torch.Tensor, shift: np.ndarray) -> float:
