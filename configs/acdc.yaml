@@ -8,9 +8,9 @@ data:
   group: '^(patient\d+)' # both frames of a patient stay on one side of the split
 
 preprocess:
-  spacing: [1.5625, 1.5625, 10] # there is no window, so each scan is z-scored
+  spacing: [1.98, 1.98, 10] # coarser than the scans. There is no window, so each scan is z-scored
 
-patch_size: [96, 96, 1] # 15 cm of one slice, which holds the whole heart
+patch_size: [64, 64, 1] # 13 cm of one slice, which holds the whole heart
 
 batch_augment:
   - {name: RandAffine, prob: 0.5, rotate_range: [0, 0, 0.52], scale_range: [0.2, 0.2, 0], padding_mode: border}
@@ -35,10 +35,10 @@ train:
   warmup: 0.03
   clip_grad_norm: 2
   balance_classes: true
-  patch_placement: anywhere
+  foreground_share: 0.67 # the rest of the patches show the far background
   short_axis_first: true # several times as fast on a CPU
-  cache_on_device: true # 0.5 GB
+  cache_on_device: true # 0.4 GB
 
 inference:
-  window_size: [224, 256, 1] # a whole slice
+  window_size: [176, 208, 1] # a whole slice
   choose_postprocessing: true
