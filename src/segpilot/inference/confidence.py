@@ -15,6 +15,7 @@ import torch
 
 from segpilot.files import write_text
 from segpilot.formats.volume import in_slabs
+from segpilot.modeling.argmax import argmax_channel
 from segpilot.reports.spreadsheet import as_text
 from segpilot.volumes.grid import Grid
 
@@ -47,7 +48,8 @@ class ConfidenceTally:
     def add_probabilities(self, probabilities: torch.Tensor) -> None:
         """Count a piece of one model's prediction, given as (class, ...)."""
         probabilities = probabilities.flatten(1)
-        highest, classes = probabilities.max(0)
+        highest = probabilities.amax(0)
+        classes = argmax_channel(probabilities)
         self._overlap += self._count(classes, highest)
         self._sizes += self._count(classes)
         # Over a large scan, the faint probabilities of far-away voxels would add up to more than a small organ.

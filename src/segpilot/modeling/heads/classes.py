@@ -8,6 +8,7 @@ from monai.transforms import AsDiscrete
 
 from segpilot.config import Config
 from segpilot.config.resolver import class_ids, resolve
+from segpilot.modeling.argmax import argmax_channel
 from segpilot.volumes.labels import IGNORED
 
 SURE = 100.0  # a logit that leaves no doubt
@@ -81,11 +82,11 @@ class Head(torch.nn.Module):
 
     def decode(self, logits: torch.Tensor) -> torch.Tensor:
         """Each voxel's class, from logits."""
-        return self.class_logits(logits).max(0).indices  # on the CPU, many times faster than argmax
+        return argmax_channel(self.class_logits(logits))
 
     def classes(self, probabilities: torch.Tensor) -> torch.Tensor:
         """Each voxel's class, from the channels' probabilities."""
-        return self.class_probabilities(probabilities).max(0).indices
+        return argmax_channel(self.class_probabilities(probabilities))
 
     def overlap(self, logits: torch.Tensor, label: torch.Tensor, case: str = "") -> torch.Tensor:
         """What Dice is made of. A row for each foreground class: the voxels in both, predicted, and true."""
