@@ -47,6 +47,18 @@ def test_slicer_names_are_pinned_by_init_and_doubted_when_misspelt(cli):
     assert "Did you mean tumor" in alarms(preflight(labels={"structures": ["liver", "tumor"]}))["class-outlier"].message
 
 
+def test_a_name_that_is_misspelt_in_the_config_is_blamed_on_the_config(cli):
+    for number in range(2):
+        image, label = make_case(number)
+        save(f"data/case{number}.nii.gz", image)
+        write_segments(f"data/case{number}.seg.nrrd", [label], [("liver", 0, 1), ("tumor", 0, 2)])
+    hint = "No label has a structure named Livr. Did you mean liver?"
+    assert hint in alarms(preflight(labels={"structures": ["Livr", "tumor"]}))["class-absent"].message
+    assert hint in alarms(preflight(labels={"map": {"Livr": 1, "tumor": 2}, "others": 0}))["class-absent"].message
+    assert hint in cli("init", "data", "--out", "c.yaml", "--modality=CT", "--set=labels.structures=[Livr]", status=1)
+    assert "no labelled structure gives one" in Path("c.yaml").read_text()
+
+
 def test_overlapping_segments_need_an_order():
     for number in range(2):
         image, label = make_case(number)

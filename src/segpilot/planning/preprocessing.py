@@ -39,6 +39,8 @@ def window(survey: Survey) -> Entry:
     windows = []
     for channel, name in enumerate(modality):
         windows.append(_ct_window(survey, channel) if name.upper() == "CT" else None)
+    if not any(windows) and "CT" in map(str.upper, modality):
+        return Entry(None, "There is no window: no labelled structure gives one, so each scan is z-scored.")
     if not any(windows):
         return Entry(None, f"There is no window: {modality[0]} has no fixed scale, so each scan is z-scored.")
     reason = "Hounsfield units: it spans the middle 99% of every class, with a margin for what surrounds them."

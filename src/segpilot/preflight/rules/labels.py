@@ -1,12 +1,15 @@
 """Findings about label values and classes."""
 
+from segpilot.config.resolver import value_span
 from segpilot.datasets.completion import class_table
+from segpilot.datasets.names import folded
+from segpilot.datasets.segments import segment_names
 from segpilot.preflight import renumbering
 from segpilot.preflight.findings import Cure, Finding, Findings
 from segpilot.preflight.label_kinds import image_is_mask
 from segpilot.preflight.rules import rule
 from segpilot.preflight.survey import Survey
-from segpilot.text import counted, listed
+from segpilot.text import counted, did_you_mean, listed
 from segpilot.volumes.labels import IGNORED, allowed
 
 
@@ -77,9 +80,12 @@ def absent_classes(survey: Survey) -> Findings:
     )
     held_out = [number for number in absent if everywhere[number]]
     swallowed = renumbering.swallowed_values(survey)
+    unknown_names = _names_in_no_label(survey)
     cures = []
     if held_out:
         advice = f"Only validation cases have {listed(held_out)}. Choose another split, with data.fold."
+    elif unknown_names:
+        advice = f"{unknown_names} Correct the name in labels.structures or labels.map."
     elif 0 in absent and IGNORED in survey.class_of.values():
         advice = "No voxel is background. Check labels.ignore: some background must be annotated."
     elif swallowed and 0 not in absent:
@@ -94,6 +100,21 @@ def absent_classes(survey: Survey) -> Findings:
         advice = "If the class is only missing from these cases, set preflight: {accept: [class-absent]}"
         cures = renumbering.value_cures(survey)
     yield Finding("class-absent", "error", summary, [], advice, cures)
+
+
+def _names_in_no_label(survey: Survey) -> str:
+    """A sentence on each structure that the config names and no label holds, where labels go by name."""
+    held = {folded(name): name for case, _ in survey.scanned for name in segment_names(case.label) or []}
+    if not held:
+        return ""
+    labels = survey.config.labels
+    wanted = labels.structures or [str(key) for key in labels.map if not value_span(key)]
+    unused = [held[name] for name in sorted(held.keys() - set(map(folded, wanted)))]
+    sentences = []
+    for name in wanted:
+        if folded(name) not in held:
+            sentences.append(f"No label has a structure named {name}.{did_you_mean(name, unused)}")
+    return " ".join(sentences)
 
 
 @rule("class-table-mismatch")
