@@ -65,9 +65,10 @@ def test_every_config_takes_a_step(path, cli):
     smaller = {
         "unetr": TINY,
         "swinunetr": ["--set=model.feature_size=12"],
-        "dynunet": ["--set=model.filters=[4,4,4,4]"],
+        "dynunet": ["--set=model.filters=[4,4,4,4]", "--set=model.kernel_size=[3,3,3,3]"],
     }
-    sizes = "--set=patch_size=[32, 32, 64]", "--set=train.batch_size=1", *smaller[config.model.name]
+    sizes = ["--set=patch_size=[32, 32, 64]", "--set=inference.window_size=null", "--set=train.batch_size=1"]
+    sizes += ["--set=preprocess.spacing=[1.5, 1.5, 2]", *smaller[config.model.name]]
     text = cli("train", "--config", path, "--dry-run", "--set=data.root=data", "--set=data.group=null", *sizes)
     assert f"out_channels={config.num_classes}" in text and f"to_onehot={config.num_classes}" in text
     assert "One validation window" in text
