@@ -54,6 +54,8 @@ def refusal(text, *overrides):
         ("preflight: {accept: [label-out-of-range]}", "would crash training"),
         ("seed: !!python/object/apply:os.system [touch x]", "only plain values"),
         ("seed: [", "not valid YAML"),
+        ("seed:\N{NO-BREAK SPACE}1", "no-break space"),
+        ("\N{NO-BREAK SPACE}\N{NO-BREAK SPACE}seed: 1", "no-break space"),
     ],
 )
 def test_a_mistake_is_named_with_its_file_and_line(line, said):

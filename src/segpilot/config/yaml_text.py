@@ -17,11 +17,22 @@ Key = tuple[Any, ...]  # as ("augment", 0, "prob")
 _PLAIN_TAGS = {"map", "seq", "str", "int", "float", "bool", "null", "timestamp"}
 _EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 _DECIMAL = re.compile(r"[-+]?((0|[1-9]\d*)|[1-9]\d{0,2}(_\d{3})+|\d*\.\d*([eE][-+]\d+)?|\.inf|\.nan)", re.I)
+_NO_BREAK_SPACE_AT_KEY = re.compile(r"[ -]*(\xa0[\xa0 -]*\w+:|\w+:\xa0)")
 _OWN_SPELLING = {"regions", "class_names", "model", "loss", "optimizer"}  # their keys are not ours
 
 
 def dotted(key: Key) -> str:
     return ".".join(str(part) for part in key)
+
+
+def _refuse_no_break_spaces(text: str, source: str) -> None:
+    """They look like spaces, but YAML takes them for a part of the key."""
+    for number, line in enumerate(text.splitlines(), start=1):
+        if _NO_BREAK_SPACE_AT_KEY.match(line):
+            raise ConfigError(
+                f"{source}:{number}: the key has a no-break space beside it, as text copied from a web page "
+                "often does. Type the line's spaces again."
+            )
 
 
 class Document:
@@ -32,6 +43,7 @@ class Document:
         self.places: dict[Key, str] = {}
         self.problems: list[str] = []
         self._values = 0
+        _refuse_no_break_spaces(text, source)
         try:
             root = yaml.compose(text, yaml.SafeLoader)
             self.value: Any = None if root is None else self._convert(root, under, 0)
