@@ -1,4 +1,7 @@
+import os
 import random
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -32,3 +35,20 @@ def test_what_is_not_text_is_refused(content):
 def test_an_empty_file_is_empty_text():
     write_text(Path("folder/text"), "")
     assert read_text(Path("folder/text"), 100) == ""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, file names are always Unicode")
+def test_a_file_name_that_the_locale_cannot_spell_gets_a_cure(config):
+    Path("data/imagesTr/case0.nii.gz").rename("data/imagesTr/Zoë.nii.gz")
+    datalist = Path("data/dataset.json")
+    write_text(datalist, datalist.read_text().replace("imagesTr/case0", "imagesTr/Zoë"))
+    command = [sys.executable, "-m", "segpilot", "preflight", "--config", config]
+    in_ascii = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+
+    refused = subprocess.run(command, env=in_ascii, capture_output=True, text=True)
+    assert refused.returncode != 0
+    assert "PYTHONUTF8=1" in refused.stderr
+    assert "Traceback" not in refused.stderr
+
+    cured = subprocess.run(command, env=in_ascii | {"PYTHONUTF8": "1"}, capture_output=True)
+    assert cured.returncode == 0

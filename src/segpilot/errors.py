@@ -46,6 +46,13 @@ def explaining_file_errors() -> Iterator[None]:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             message += " Free some space and run again; what was saved before is whole."
         raise SegpilotError(message) from error
+    except UnicodeEncodeError as error:
+        if error.encoding.startswith("utf"):
+            raise
+        raise SegpilotError(
+            f"{error.object[:200]!a} can't be spelt in this system's encoding, {error.encoding}. "
+            "Set the environment variable PYTHONUTF8=1, and run again."
+        ) from error
 
 
 def missing_extra(extra: str, purpose: str) -> str:
