@@ -59,6 +59,26 @@ def test_a_small_class_whose_probability_is_near_zero_is_still_pulled_up(setting
     assert pull() > 10 * pull(**MONAIS) > 0
 
 
+@pytest.mark.parametrize("settings", HEADS.values(), ids=HEADS)
+def test_a_missed_class_of_one_voxel_gets_a_whole_class_share_of_the_gradient(settings):
+    loss = build_loss(configured(**settings, loss={"balance": 0}))
+
+    def pull(position, logit=-10.0, progress=0):
+        label = torch.zeros(1, 1, 24, 24, 24, dtype=torch.long)
+        label[..., *position] = 2
+        logits = torch.full((1, loss.head.channels, 24, 24, 24), -10.0)
+        logits[:, 0] = -10 if "regions" in settings else 10
+        logits[0, -1, *position] = logit
+        loss(logits.requires_grad_(), label, ["site_a_1"], progress).backward()
+        return -logits.grad[0, -1, *position]
+
+    middle, edge = (12, 12, 12), (12, 12, 1)
+    assert pull(middle) == pytest.approx(1 / 2, abs=0.01)
+    assert pull(middle, progress=0.5) == pytest.approx(1 / 4, abs=0.01)
+    assert pull(edge) < 0.01
+    assert pull(middle, logit=20.0) < 0.01
+
+
 @pytest.mark.parametrize("weight", [{}, {"weight": [1, 2, 3]}])
 @pytest.mark.parametrize(
     "name", ["BalancedDiceCELoss", "DiceCELoss", "own_parts.PassingLoss", "DiceLoss", "CrossEntropyLoss"]

@@ -70,7 +70,15 @@ def test_the_average_follows_the_weights_and_forgets_their_start():
         trainer.train_step(GOOD)
         expected = decay * expected + (1 - decay) * weights(trainer.network)
         torch.testing.assert_close(weights(trainer.eval_network), expected)
-    torch.testing.assert_close(list(trainer.eval_network.buffers()), list(trainer.network.buffers()))
+
+
+def test_the_average_has_the_averaged_statistics_of_batch_norm():
+    trainer = make_trainer(optimizer=SGD, train={"steps": 5, "ema": 0.1}, model=WITH_BATCH_NORM)
+    trainer.train_step(GOOD)
+    before = [buffer.clone() for buffer in trainer.eval_network.buffers()]
+    trainer.train_step(GOOD)
+    for old, new, averaged in zip(before, trainer.network.buffers(), trainer.eval_network.buffers(), strict=True):
+        torch.testing.assert_close(averaged, 0.1 * old + 0.9 * new if new.is_floating_point() else new)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])

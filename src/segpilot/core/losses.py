@@ -66,7 +66,8 @@ class BalancedDiceCELoss(MaskedDiceCELoss):
     """The default loss: Dice, and a cross-entropy in which the voxels of a small class count for more.
 
     With plain cross-entropy, the probability of a small class can fall to 0 early. Dice then gives it no gradient,
-    and it is never found. Weights prevent that, but make structures too large, so they fade over the run.
+    and it is never found. So small classes weigh more, and a class that is missed costs extra. Both make structures
+    too large, so they fade over the run.
 
     Args:
         num_classes: The background included.
@@ -75,6 +76,7 @@ class BalancedDiceCELoss(MaskedDiceCELoss):
     """
 
     LEAST_VOXELS = 50  # added to each count, so that a sliver at a patch's edge doesn't rule the batch
+    LEAST_RECALL = 0.2  # below it, a class counts as missed
 
     def __init__(
         self,
@@ -91,7 +93,24 @@ class BalancedDiceCELoss(MaskedDiceCELoss):
 
     def forward(self, input: torch.Tensor, target: torch.Tensor, progress: float = 0.0) -> torch.Tensor:
         self.power = self.balance * (1 - progress)
-        return super().forward(input, target)
+        return super().forward(input, target) + (1 - progress) * self.cost_of_missed_classes(input, target)
+
+    def cost_of_missed_classes(self, input: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        """Minus the log of a class's soft recall, while that is low. Unlike Dice's, its gradient doesn't vanish."""
+        if self.sigmoid:
+            is_inside = target > 0
+            probability = input.sigmoid()
+        else:
+            classes = torch.arange(1, self.num_classes, device=target.device)
+            is_inside = target == classes[:, None, None, None]
+            probability = (input.gather(1, target.long().clamp(min=0)) - input.logsumexp(1, keepdim=True)).exp()
+        voxels = (0, 2, 3, 4)
+        recall = ((probability * is_inside).sum(voxels) + 1e-20) / is_inside.sum(voxels).clamp(min=1)
+
+        # What only reaches into a patch's edge can't be recognised, and forcing it would make it too large.
+        middle = [slice(side // 6, side - side // 6) for side in target.shape[2:]]
+        is_in_view = is_inside[..., *middle].any(voxels)
+        return (is_in_view * (-(recall / self.LEAST_RECALL).log()).relu()).mean()
 
     def voxel_weights(self, target: torch.Tensor, is_annotated: torch.Tensor) -> torch.Tensor:
         if self.sigmoid:  # each region has two classes: inside and outside

@@ -186,7 +186,10 @@ def update_average(average: torch.nn.Module, network: torch.nn.Module, decay: fl
     decay = min(decay, (1 + step) / (10 + step))  # forget the random start quickly
     get_ema_multi_avg_fn(decay)(list(average.parameters()), list(network.parameters()), None)
     for averaged, current in zip(average.buffers(), network.buffers(), strict=True):
-        averaged.copy_(current)
+        if averaged.is_floating_point():  # batch norm's latest statistics wouldn't fit the averaged weights
+            averaged.lerp_(current, 1 - decay)
+        else:
+            averaged.copy_(current)
 
 
 def _step_if(is_finite: torch.Tensor, optimizer: torch.optim.Optimizer) -> None:
