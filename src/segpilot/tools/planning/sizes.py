@@ -123,8 +123,9 @@ def volume_ladder(model: str) -> list[Rung]:
     small, medium, full = WIDTHS[model].values()
     return [
         Rung(32**3, voxels_across=3, least_depth=16, width=small, least_steps=0),
-        Rung(40**3, voxels_across=3, least_depth=16, width=medium, least_steps=1500),
-        Rung(50**3, voxels_across=4, least_depth=16, width=medium, least_steps=2500),
+        Rung(40**3, voxels_across=3, least_depth=16, width=small, least_steps=3000),
+        Rung(40**3, voxels_across=3, least_depth=16, width=medium, least_steps=3000),
+        Rung(50**3, voxels_across=4, least_depth=16, width=medium, least_steps=3000),
         Rung(64**3, voxels_across=5, least_depth=24, width=medium, least_steps=3000),
         Rung(96**3, voxels_across=8, least_depth=32, width=medium, least_steps=3000),
         Rung(128**3, voxels_across=16, least_depth=48, width=full, least_steps=4000),
