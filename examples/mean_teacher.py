@@ -6,11 +6,13 @@ the unlabelled patches, and the network has to find the same in a changed copy o
 segpilot train --config examples/mean_teacher.yaml
 """
 
+import math
 from typing import Any
 
 import torch
 
 import segpilot
+from segpilot.runtime.postprocessing import postprocess
 
 IGNORED = -1  # the default loss leaves such voxels out; any other loss does with `labels.ignore` set
 
@@ -18,7 +20,7 @@ IGNORED = -1  # the default loss leaves such voxels out; any other loss does wit
 class MeanTeacher(segpilot.Trainer):
     """`start` is the share of the run that trains on labels alone. Below `confidence`, a voxel gets no pseudo-label."""
 
-    def __init__(self, *args: Any, start: float = 0.05, confidence: float = 0.9, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, start: float = 0.15, confidence: float = 0.9, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if not self.config.train.ema or not self.config.data.unlabelled or self.config.train_on != "classes":
             raise segpilot.SegpilotError("MeanTeacher needs train.ema, data.unlabelled and train_on: classes.")
@@ -27,8 +29,8 @@ class MeanTeacher(segpilot.Trainer):
 
     def compute_loss(self, batch: dict[str, Any]) -> torch.Tensor:
         if self.progress < self.start:
-            return super().compute_loss(batch)
-        image = torch.cat([batch["image"], change_intensity(batch["unlabelled"])])
+            return super().compute_loss(batch | {"image": change_intensity(batch["image"])})
+        image = change_intensity(torch.cat([batch["image"], batch["unlabelled"]]))
         label = torch.cat([batch["label"], self.pseudo_label(batch["unlabelled"])])
 
         # Labelled and unlabelled patches are pasted into one another.
@@ -46,6 +48,12 @@ class MeanTeacher(segpilot.Trainer):
         probability, label = logits.softmax(1).max(1, keepdim=True)
         is_sure = probability >= self.confidence
         self.log("train/share of sure voxels", is_sure.float().mean())
+        if self.config.inference.keep_pieces:  # or false positives would teach themselves; this waits for the GPU
+            cleaned = label.cpu().short().numpy()
+            for patch in cleaned:
+                postprocess(patch[0], math.prod(self.config.preprocess.spacing) / 1000, self.config)
+            is_stray = torch.from_numpy(cleaned).to(label.device) != label
+            label, is_sure = label * ~is_stray, is_sure | is_stray
         return torch.where(is_sure, label, IGNORED).short()
 
 

@@ -2,7 +2,9 @@
 extends: ../configs/acdc.yaml
 data: {unlabelled: imagesTr} # the scans there that the datalist doesn't name
 trainer: {name: examples.mean_teacher.MeanTeacher}
-patch_size: [80, 80, 1] # an unlabelled patch is cut anywhere, and a larger one more often has the heart in it
+preprocess: {spacing: [2.5, 2.5, 10]}
+patch_size: [80, 80, 1] # an unlabelled patch is cut anywhere, and one of 20 cm nearly always has the heart in it
+inference: {window_size: [144, 160, 1]}
 
 batch_augment: # the teacher sees these too
   - {name: RandFlip, prob: 0.5, spatial_axis: 0}
@@ -11,4 +13,4 @@ batch_augment: # the teacher sees these too
   - {name: RandScaleIntensity, prob: 0.3, factors: 0.25}
   - {name: RandAdjustContrast, prob: 0.3, gamma: [0.7, 1.5]}
 
-train: {max_minutes: 30, ema: 0.99, batch_size: 6, unlabelled_batch_size: 6}
+train: {max_minutes: 30, ema: 0.99, batch_size: 4, unlabelled_batch_size: 4}

@@ -142,7 +142,7 @@ def test_mlflow_gets_the_curves_and_the_final_scores_of_a_resumed_run(recipe, mo
 
 
 @pytest.mark.slow
-def test_the_mean_teacher_learns_and_never_waits_for_the_device(recipe, without_logs):
+def test_the_mean_teacher_learns_and_waits_for_the_device_only_to_post_process(recipe, without_logs):
     write_unlabelled()
     as_mri()
     settings = TINY_MODEL, "data.unlabelled=unlabelled", "train.batch_size=2", "train.unlabelled_batch_size=1"
@@ -153,7 +153,7 @@ def test_the_mean_teacher_learns_and_never_waits_for_the_device(recipe, without_
     assert sure[0] < 0.5 < sure[-1] and run.scores.mean_dice > 0.5
 
     with stand_in_device() as record:
-        report = check(load_config("run/config.yaml", ["device=auto", "trainer.start=0"]))
+        report = check(load_config("run/config.yaml", ["device=auto", "trainer.start=0", "inference.keep_pieces=null"]))
         trainer = build_trainer(report.config, Runtime.choose(report.config))
         source = batches_of(report, trainer.runtime.device)
         trainer.train_step([source[0]])
