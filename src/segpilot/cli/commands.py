@@ -16,7 +16,7 @@ import segpilot
 from segpilot.cli.parser import build_parser
 from segpilot.cli.results import show_audit, show_comparison, show_report, show_scores
 from segpilot.cli.terminal import Terminal
-from segpilot.errors import explaining_file_errors
+from segpilot.errors import SegpilotError, explaining_file_errors
 from segpilot.text import counted, listed
 
 
@@ -50,10 +50,25 @@ def demo(terminal: Terminal, out: Path, overrides: list[str]) -> int:
     return 0
 
 
-def init(terminal: Terminal, **options: Any) -> int:
-    from segpilot.cli.init import run
+def init(terminal: Terminal, **options: Any) -> None:
+    from segpilot.api.plan import plan
 
-    return run(Namespace(**options), terminal)
+    planned = plan(**options, progress=terminal.progress)
+    show_report(planned.report, terminal)
+    for assumption in planned.assumptions:
+        terminal.say(assumption, "warning")
+    if not planned.report.ok:
+        raise SegpilotError(f"Wrote {planned.path}, but it won't train until the errors above are cured.")
+
+    config = planned.config
+    patch = " x ".join(str(side) for side in config.patch_size)
+    spacing = " x ".join(f"{step:g}" for step in config.preprocess.spacing or ())
+    terminal.say(
+        f"Planned {config.model.name} on patches of {patch} voxels of {spacing} mm, for about {planned.steps:,} steps."
+    )
+    terminal.say(f"num_classes is {config.num_classes}. {planned.where_num_classes_goes}")
+    command = f"segpilot train --config {shlex.quote(str(planned.path))}"
+    terminal.say(f"Wrote {planned.path}. Read it, and then run: {command}")
 
 
 def preflight(terminal: Terminal, strict: bool, **options: Any) -> int:
