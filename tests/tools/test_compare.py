@@ -10,6 +10,7 @@ import pytest
 import segpilot
 from builders import read_json, write_config
 from evaluation_builders import line, old_run, save_pairs, scores_of, write_run
+from segpilot.tools.config_differences import ConfigDifference
 
 DICE = {f"case{number}": (0.3 + number / 20, 0.5) for number in range(10)}
 
@@ -181,3 +182,14 @@ def test_mistakes_get_a_message_and_cost_no_file(cli):
         assert "is never written to" in cli("compare", "first", "second", "--json", file, status=2)
     Path("first/config.yaml").write_text("")
     assert "first/config.yaml" in cli("compare", "first", "second", status=2)
+
+
+def test_lists_of_transforms_are_shown_by_name_unless_only_their_arguments_differ():
+    flip, affine = {"name": "RandFlip", "prob": 0.5}, {"name": "RandAffine", "prob": 0.3}
+    assert ConfigDifference("augment", [[flip, affine], [affine], []]).texts == [
+        "RandFlip, RandAffine",
+        "RandAffine",
+        "[]",
+    ]
+    first, second = ConfigDifference("augment", [[flip], [flip | {"prob": 1}]]).texts
+    assert '"prob": 0.5' in first and '"prob": 1' in second

@@ -26,8 +26,22 @@ class ConfigDifference:
 
     @property
     def texts(self) -> list[str]:
-        values = ["-" if value is None else value for value in self.values]
-        return [value if isinstance(value, str) else dumps(value, ensure_ascii=False) for value in values]
+        """A list of transforms is shown by their names alone, where those tell the runs apart."""
+        in_full = [_as_text(value) for value in self.values]
+        by_name = [_as_text(_names_in(value)) for value in self.values]
+        return by_name if len(set(by_name)) == len(set(in_full)) else in_full
+
+
+def _as_text(value: Any) -> str:
+    if value is None:
+        return "-"
+    return value if isinstance(value, str) else dumps(value, ensure_ascii=False)
+
+
+def _names_in(value: Any) -> Any:
+    if value and isinstance(value, list) and all(isinstance(entry, dict) and "name" in entry for entry in value):
+        return ", ".join(entry["name"] for entry in value)
+    return value
 
 
 def read_flat_config(run: Path) -> FlatConfig:
