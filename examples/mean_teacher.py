@@ -13,8 +13,9 @@ import torch
 
 import segpilot
 from segpilot.runtime.postprocessing import postprocess
+from segpilot.runtime.tensors import main_logits
 
-IGNORED = -1  # the default loss leaves such voxels out; any other loss does with `labels.ignore` set
+IGNORED = -1  # the default loss leaves such voxels out; others are made to if `labels.ignore` is set
 
 
 class MeanTeacher(segpilot.Trainer):
@@ -22,8 +23,13 @@ class MeanTeacher(segpilot.Trainer):
 
     def __init__(self, *args: Any, start: float = 0.15, confidence: float = 0.9, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if not self.config.train.ema or not self.config.data.unlabelled or self.config.train_on != "classes":
+        config = self.config
+        if not config.train.ema or not config.data.unlabelled or config.train_on != "classes":
             raise segpilot.SegpilotError("MeanTeacher needs train.ema, data.unlabelled and train_on: classes.")
+        if config.labels.annotated or (config.loss.name != "BalancedDiceCELoss" and config.labels.ignore is None):
+            raise segpilot.SegpilotError(
+                "MeanTeacher needs fully annotated cases, and the default loss or labels.ignore."
+            )
         self.start = start
         self.confidence = confidence
 
@@ -33,7 +39,7 @@ class MeanTeacher(segpilot.Trainer):
         image = change_intensity(torch.cat([batch["image"], batch["unlabelled"]]))
         label = torch.cat([batch["label"], self.pseudo_label(batch["unlabelled"])])
 
-        # Labelled and unlabelled patches are pasted into one another.
+        # Each patch gets a box of another: in batches of equal size, a labelled one of an unlabelled one, and back.
         box = random_boxes(label)
         shift = len(batch["image"])
         image = torch.where(box, image.roll(shift, 0), image)
@@ -44,11 +50,12 @@ class MeanTeacher(segpilot.Trainer):
 
     @torch.no_grad()
     def pseudo_label(self, image: torch.Tensor) -> torch.Tensor:
-        logits = self.forward(image, self.eval_network)
+        logits = main_logits(self.forward(image, self.eval_network))
         probability, label = logits.softmax(1).max(1, keepdim=True)
         is_sure = probability >= self.confidence
         self.log("train/share of sure voxels", is_sure.float().mean())
-        if self.config.inference.keep_pieces:  # or false positives would teach themselves; this waits for the GPU
+        # False positives would teach themselves. This needs patches that hold whole structures, and waits for the GPU.
+        if self.config.inference.keep_pieces:
             cleaned = label.cpu().short().numpy()
             for patch in cleaned:
                 postprocess(patch[0], math.prod(self.config.preprocess.spacing) / 1000, self.config)

@@ -5,7 +5,7 @@ from monai.transforms import AsDiscrete
 from torch.nn.functional import cross_entropy
 
 from modeling_builders import LABEL, LOGITS, configured
-from segpilot.core.losses import build_loss
+from segpilot.core.losses import BalancedDiceCELoss, SegmentationLoss, build_loss
 from segpilot.errors import ConfigError
 
 MONAIS = {"name": "DiceCELoss"}
@@ -34,6 +34,24 @@ def test_the_default_loss_weighs_classes_by_their_size_and_ends_as_monais():
     torch.testing.assert_close(loss(LOGITS, label), dice + cross_entropy(LOGITS, label[:, 0], weights))
     torch.testing.assert_close(loss(LOGITS, label, progress=1), dice + cross_entropy(LOGITS, label[:, 0]))
     assert loss.criterion.num_classes == 3
+
+
+def test_the_default_loss_fades_in_a_subclass_that_takes_no_progress():
+    class Doubled(BalancedDiceCELoss):
+        def forward(self, logits, label):
+            return 2 * super().forward(logits, label)
+
+    plain = build_loss(configured())
+    doubled = SegmentationLoss(Doubled(3, to_onehot_y=True, softmax=True), plain.head, 3)
+    missing = LOGITS + torch.tensor([9.0, 0, 0]).view(3, 1, 1, 1)
+    assert doubled(missing, LABEL, progress=0.9) == 2 * plain(missing, LABEL, progress=0.9) < 2 * plain(missing, LABEL)
+
+
+def test_a_class_of_weight_zero_costs_nothing_when_it_is_missed():
+    missing = LOGITS - torch.tensor([0, 0, 9.0]).view(3, 1, 1, 1)
+    without_the_cost = build_loss(configured(loss={"weight": [1, 1, 0], "lambda_missed": 0}))
+    assert build_loss(configured(loss={"weight": [1, 1, 0]}))(missing, LABEL) == without_the_cost(missing, LABEL)
+    assert build_loss(configured())(missing, LABEL) > build_loss(configured(loss={"lambda_missed": 0}))(missing, LABEL)
 
 
 HEADS = {

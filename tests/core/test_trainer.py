@@ -9,8 +9,10 @@ from monai.losses import DiceCELoss
 from builders import write_config
 from segpilot.config import load_config
 from segpilot.core.trainer import Trainer
+from segpilot.errors import ConfigError
 from segpilot.runtime import updates
 from segpilot.runtime.devices import Runtime
+from segpilot.runtime.run_folder import check_storable
 
 RANDOM = torch.Generator().manual_seed(0)
 IMAGE = torch.rand(2, 1, 16, 16, 16, generator=RANDOM)
@@ -123,3 +125,11 @@ def test_the_scale_falls_after_an_overflow_but_not_below_one_and_then_grows_agai
         scaler.update(loss, is_finite)
         factors.append(scaler.factor.item())
     assert factors == [1, 1, 2, 2, 2, 1, 1, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("state", "words"), [({"split": 1}, "has its own 'split'"), ({"mine": [range(2)]}, "can't hold")]
+)
+def test_a_state_that_would_be_lost_is_refused(state, words):
+    with pytest.raises(ConfigError, match=words):
+        check_storable(make_trainer().state_dict() | state)

@@ -74,7 +74,7 @@ class Head(torch.nn.Module):
         return logits
 
     def probabilities(self, logits: torch.Tensor) -> torch.Tensor:
-        """One probability for each output channel. These are what an ensemble averages."""
+        """One probability for each output channel, of one scan and not a batch. An ensemble averages these."""
         return logits.softmax(0)
 
     def class_probabilities(self, probabilities: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,5 @@
 """The loss that the config names, given the class count and the head's settings, and the default loss."""
 
-import inspect
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -72,6 +71,7 @@ class BalancedDiceCELoss(MaskedDiceCELoss):
     Args:
         num_classes: The background included.
         balance: At first, a voxel weighs its class's count of voxels in the batch to the power of minus this.
+        lambda_missed: At first, the weight of the cost of missed classes.
         kwargs: Those of MONAI's DiceCELoss.
     """
 
@@ -82,6 +82,7 @@ class BalancedDiceCELoss(MaskedDiceCELoss):
         self,
         num_classes: int,
         balance: float = 0.5,
+        lambda_missed: float = 1.0,
         include_background: bool = False,
         batch: bool = True,
         **kwargs: Any,
@@ -89,11 +90,12 @@ class BalancedDiceCELoss(MaskedDiceCELoss):
         super().__init__(include_background=include_background, batch=batch, **kwargs)
         self.num_classes = num_classes
         self.balance = balance
-        self.power = balance
+        self.lambda_missed = lambda_missed
+        self.strength = 1.0  # of both cures. SegmentationLoss lowers it, also in a subclass or within another loss
 
-    def forward(self, input: torch.Tensor, target: torch.Tensor, progress: float = 0.0) -> torch.Tensor:
-        self.power = self.balance * (1 - progress)
-        return super().forward(input, target) + (1 - progress) * self.cost_of_missed_classes(input, target)
+    def forward(self, input: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        missed = self.cost_of_missed_classes(input, target)
+        return super().forward(input, target) + self.strength * self.lambda_missed * missed
 
     def cost_of_missed_classes(self, input: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         """Minus the log of a class's soft recall, while that is low. Unlike Dice's, its gradient doesn't vanish."""
@@ -110,18 +112,22 @@ class BalancedDiceCELoss(MaskedDiceCELoss):
         # What only reaches into a patch's edge can't be recognised, and forcing it would make it too large.
         middle = [slice(side // 6, side - side // 6) for side in target.shape[2:]]
         is_in_view = is_inside[..., *middle].any(voxels)
-        return (is_in_view * (-(recall / self.LEAST_RECALL).log()).relu()).mean()
+        costs = is_in_view * (-(recall / self.LEAST_RECALL).log()).relu()
+        if self.cross_entropy.weight is not None:
+            costs = costs * self.cross_entropy.weight[-len(costs) :]  # without the background's
+        return costs.mean()
 
     def voxel_weights(self, target: torch.Tensor, is_annotated: torch.Tensor) -> torch.Tensor:
+        power = self.balance * self.strength
         if self.sigmoid:  # each region has two classes: inside and outside
             inside = target.sum((0, 2, 3, 4), keepdim=True)
             outside = is_annotated.sum((0, 2, 3, 4), keepdim=True) - inside
             class_sizes = torch.where(target > 0, inside, outside)
-            return is_annotated * (class_sizes + self.LEAST_VOXELS) ** -self.power
+            return is_annotated * (class_sizes + self.LEAST_VOXELS) ** -power
 
         classes = torch.arange(self.num_classes, device=target.device)
         class_sizes = (target.flatten() == classes[:, None]).sum(1)  # bincount would wait for the GPU
-        class_weights = (class_sizes + self.LEAST_VOXELS) ** -self.power
+        class_weights = (class_sizes + self.LEAST_VOXELS) ** -power
         return is_annotated * class_weights[target.clamp(min=0)]
 
 
@@ -150,7 +156,6 @@ class SegmentationLoss(torch.nn.Module):
         self.criterion = criterion
         self.head = head
         self.num_classes = num_classes
-        self.takes_progress = "progress" in inspect.signature(getattr(criterion, "forward", criterion)).parameters
 
     def forward(
         self,
@@ -160,8 +165,11 @@ class SegmentationLoss(torch.nn.Module):
         progress: float = 0.0,
     ) -> torch.Tensor:
         """With deep supervision there are several outputs, and each counts half as much as the one before."""
+        for term in self.modules():
+            if isinstance(term, BalancedDiceCELoss):
+                term.strength = 1 - min(progress, 1.0)
         levels = self._levels(output, label)
-        losses = [self._loss_of(logits, label, cases, progress) / 2**level for level, logits in enumerate(levels)]
+        losses = [self._loss_of(logits, label, cases) / 2**level for level, logits in enumerate(levels)]
         sum_of_weights = 2 - 2 ** (1 - len(levels))
         return torch.stack(losses).sum() / sum_of_weights
 
@@ -184,14 +192,12 @@ class SegmentationLoss(torch.nn.Module):
             )
         return output
 
-    def _loss_of(self, logits: torch.Tensor, label: torch.Tensor, cases: Sequence[str], progress: float) -> Any:
+    def _loss_of(self, logits: torch.Tensor, label: torch.Tensor, cases: Sequence[str]) -> Any:
         if logits.shape[2:] != label.shape[2:]:
             label = functional.interpolate(label.float(), logits.shape[2:], mode="nearest-exact")
         logits, target = self.head.loss_inputs(logits.float(), label.long(), cases)
         if isinstance(self.criterion, torch.nn.CrossEntropyLoss):
             target = target[:, 0]
-        if self.takes_progress:
-            return self.criterion(logits, target, progress=min(progress, 1.0))
         return self.criterion(logits, target)
 
 

@@ -49,10 +49,10 @@ class Trainer:
                 self.weight = weight
 
             def compute_loss(self, batch):
-                output = self.forward(batch["image"])  # here {"logits": ..., "image": ...}
-                error = (output["image"] - batch["image"]).abs().mean()
-                self.log("train/reconstruction", error)
-                return self.segmentation_loss(output, batch) + self.weight * error
+                logits = self.forward(batch["image"])
+                entropy = -(logits.softmax(1) * logits.log_softmax(1)).sum(1).mean()
+                self.log("train/entropy", entropy)
+                return self.segmentation_loss(logits, batch) + self.weight * entropy
     """
 
     def __init__(
@@ -197,7 +197,7 @@ class Trainer:
 
     @property
     def step(self) -> int:
-        """How many updates have been made."""
+        """How many steps have been taken, skipped ones included."""
         return self.updater.clock.step
 
     @property
@@ -207,7 +207,10 @@ class Trainer:
 
     @property
     def eval_network(self) -> torch.nn.Module:
-        """What is validated and saved: with `train.ema` the average of the network's weights, and else the network."""
+        """What is validated and saved. Without `train.ema`, that is the network itself.
+
+        With it, it is a moving average of the network, in eval mode. As a teacher, run it under torch.no_grad().
+        """
         return self.network if self.updater.average is None else self.updater.average
 
     @property
@@ -220,7 +223,7 @@ class Trainer:
         return self.run_folder.path if self.run_folder else run_folder(self.config)
 
     def state_dict(self) -> dict[str, Any]:
-        """What resuming needs beside `eval_network`. Add your own to it. Each step is seeded anew, so no seed is."""
+        """What resuming needs beside `eval_network`. Add your own to it. Only rank 0's is saved."""
         return self.updater.state_dict() | {"curves": self.history.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -216,6 +216,8 @@ def check_storable(state: Any, place: str = "state_dict()") -> None:
     """Checkpoints are read without running code, so one with any other object in it could never be opened."""
     if isinstance(state, dict):
         for key, item in state.items():
+            if place == "state_dict()" and key in ("split", "digests"):
+                raise ConfigError(f"trainer: a checkpoint has its own '{key}'. Rename that key of {place}.")
             check_storable(key, place)
             check_storable(item, f"{place}[{key!r}]")
     elif type(state) in (list, tuple, set):

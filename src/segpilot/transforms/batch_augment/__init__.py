@@ -1,4 +1,4 @@
-"""The config's `batch_augment`: augmentation of a whole batch, on the training device. See docs/gpu.md."""
+"""The config's `batch_augment`: augmentation of a whole batch, on the training device. See docs/augmentation.md."""
 
 from segpilot.transforms.batch_augment.chain import BatchAugment
 from segpilot.transforms.batch_augment.intensity import IntensityTransform
