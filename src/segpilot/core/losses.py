@@ -110,8 +110,8 @@ class BalancedDiceCELoss(MaskedDiceCELoss):
         recall = ((probability * is_inside).sum(voxels) + 1e-20) / is_inside.sum(voxels).clamp(min=1)
 
         # What only reaches into a patch's edge can't be recognised, and forcing it would make it too large.
-        middle = [slice(side // 6, side - side // 6) for side in target.shape[2:]]
-        is_in_view = is_inside[..., *middle].any(voxels)
+        x, y, z = (slice(side // 6, side - side // 6) for side in target.shape[2:])
+        is_in_view = is_inside[..., x, y, z].any(voxels)
         costs = is_in_view * (-(recall / self.LEAST_RECALL).log()).relu()
         if self.cross_entropy.weight is not None:
             costs = costs * self.cross_entropy.weight[-len(costs) :]  # without the background's
