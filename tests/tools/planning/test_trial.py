@@ -85,8 +85,8 @@ def test_a_plan_for_thick_slices_trains_predicts_and_exports(cli):
     for path in Path("data").glob("*/*.nii.gz"):
         rewrite(path, lambda array: np.pad(array, [(0, 60), (0, 62), (0, 0)], "edge"), np.diag([1, 1, 6, 1]))
     assert "x 1 voxels" in cli("init", "data", "--out", "mine.yaml", "--model", "dynunet", "--minutes", 0.001)
-    cli("train", "--config", "mine.yaml", "--set=train.max_minutes=null", "--set=train.steps=200")
-    assert read_json("runs/mine/metrics.json")["mean_dice"] > 0.4  # an untrained network scores near 0
+    cli("train", "--config", "mine.yaml", "--set=train.max_minutes=null", "--set=train.steps=400")
+    assert read_json("runs/mine/metrics.json")["mean_dice"] > 0.8  # with the two classes confused, it is about 0.35
     cli("export", "--run", "runs/mine", "--out", "mine.onnx")
     config = load_config("mine.yaml")
     window = config.inference.window_size
