@@ -2,11 +2,11 @@ import pytest
 import torch
 from monai.losses import DiceLoss
 from monai.metrics import DiceMetric
-from monai.transforms import AsDiscrete
+from monai.transforms import Activations, AsDiscrete, Compose
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from modeling_builders import LABEL, LOGITS, configured
-from segpilot.core.heads import build_head
+from segpilot.core.heads import Head, build_head
 from segpilot.core.losses import build_loss
 from segpilot.core.networks import build_network
 from segpilot.errors import ConfigError
@@ -25,6 +25,28 @@ def test_validation_dice_equals_the_plain_route(monkeypatch):
     expected = DiceMetric(include_background=False)([prediction], [AsDiscrete(to_onehot=3)(LABEL[0])])[0]
     assert [dice(*row) for row in counts] == pytest.approx(expected.tolist())
     assert [row[1] for row in counts] == prediction[1:].sum((1, 2, 3)).tolist()
+
+
+def plain_counts(prediction):
+    truth = AsDiscrete(to_onehot=3)(LABEL[0])
+    return torch.stack([mask[1:].sum((1, 2, 3)) for mask in (prediction * truth, prediction, truth)], dim=1).tolist()
+
+
+@pytest.mark.parametrize("threshold", [0.2, 0.7, 1.1])  # a voxel gets several classes, at most one, or none
+def test_an_edit_to_post_prediction_is_counted_on_every_voxel(threshold, monkeypatch):
+    monkeypatch.setattr("segpilot.core.heads._LOGITS_AT_A_TIME", 10)
+    head = build_head(configured())
+    head.post_prediction = Compose([Activations(softmax=True), AsDiscrete(threshold=threshold)])
+    assert head.overlap(LOGITS[0], LABEL[0]).tolist() == plain_counts(LOGITS[0].softmax(0) >= threshold)
+
+
+def test_a_head_that_decodes_in_its_own_way_is_validated_in_that_way():
+    class Eager(Head):
+        def decode(self, logits):
+            return logits[1:].argmax(0) + 1
+
+    prediction = AsDiscrete(to_onehot=3)(LOGITS[0, 1:].argmax(0, keepdim=True) + 1)
+    assert Eager(configured()).overlap(LOGITS[0], LABEL[0]).tolist() == plain_counts(prediction)
 
 
 def test_ignored_voxels_are_not_counted():

@@ -39,7 +39,7 @@ def test_num_classes_alone_reaches_the_network_both_post_transforms_and_the_loss
 
     def spy_on_post(self, array):
         result = discretise(self, array)
-        seen.add(("prediction" if self.argmax else "label", len(result)))
+        seen.add(("prediction" if array.dtype == torch.long else "label", len(result)))
         return result
 
     def spy_on_loss(self, logits, *others):

@@ -53,7 +53,7 @@ def resolve(config: Config) -> Resolved:
     return Resolved(
         network=_network_arguments(config),
         loss={"num_classes": num_classes},
-        post_prediction={"argmax": True, "to_onehot": num_classes},
+        post_prediction={"to_onehot": num_classes},
         post_label={"to_onehot": num_classes},
         check_labels={"num_classes": num_classes},
         crop={"patch_size": config.patch_size},

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
-from monai.transforms import AsDiscrete
+from monai.transforms import AsDiscrete, Compose
 
 from segpilot.config import Config
 from segpilot.config.resolver import annotated_classes, class_ids, region_memberships, resolve
@@ -46,9 +46,10 @@ class Head(torch.nn.Module):
         self.num_classes = config.num_classes
         self.channels: int = resolved.network["out_channels"]
         self.channel_names: list[str] = config.names
-        # Validation counts its Dice from these two one-hot masks. A saved mask needs only `decode`'s argmax.
-        self.post_prediction = AsDiscrete(**resolved.post_prediction)  # argmax=True, to_onehot=num_classes
-        self.post_label = AsDiscrete(**resolved.post_label)  # to_onehot=num_classes
+        # Validation counts its Dice from these two one-hot masks. Saved masks come from `decode` alone.
+        # Both transforms get (channel, voxel), a few voxels at a time, so they can't look at a voxel's neighbours.
+        self.post_prediction = Compose([self._class_map, AsDiscrete(**resolved.post_prediction)])
+        self.post_label = AsDiscrete(**resolved.post_label)  # to_onehot=num_classes, as for the prediction
 
     def channel_ids(self, key: str, names: Sequence[int | str]) -> list[int]:
         """The channels that the config's `key` gives by name or by number."""
@@ -96,22 +97,21 @@ class Head(torch.nn.Module):
         size = _LOGITS_AT_A_TIME // self.num_classes
         counts = torch.zeros(self.num_classes, 3, dtype=torch.long, device=logits.device)
         for some_logits, some_labels in zip(all_logits.split(size, 1), all_labels.split(size, 1), strict=True):
-            counts += self._count(self.class_logits(some_logits), some_labels)
+            counts += self._count(some_logits, some_labels)
         return counts[1:].cpu()
 
-    def _count(self, class_logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        # For speed, one voxel of each (label, prediction) pair is made one-hot, and weighted by the pair's count.
-        predicted = argmax_channel(class_logits)
-        voxels = (((predicted > 0) | (labels[0] > 0)) & (labels[0] != IGNORED)).nonzero()[:, 0]
-        if len(voxels) == 0:
-            return voxels.new_zeros(self.num_classes, 3)
-        pairs = labels[0, voxels].long() * self.num_classes + predicted[voxels]
-        _, kind_of_voxel, counts = pairs.unique(return_inverse=True, return_counts=True)
-        examples = torch.empty_like(counts).scatter_(0, kind_of_voxel, voxels)
+    def _count(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        predicted = self.post_prediction(logits).as_subclass(torch.Tensor)
+        # Most voxels are background in both masks. They add nothing to the counts, so leaving them out saves time.
+        is_foreground = (predicted[1:].amax(0) > 0) | (labels[0] > 0)
+        voxels = (is_foreground & (labels[0] != IGNORED)).nonzero()[:, 0]
+        predicted = predicted[:, voxels]
+        true = self.post_label(labels[:, voxels]).as_subclass(torch.Tensor)
+        return torch.stack([mask.sum(1) for mask in (predicted * true, predicted, true)], dim=1).long()
 
-        predicted = self.post_prediction(class_logits[:, examples]).as_subclass(torch.Tensor).long()
-        true = self.post_label(labels[:, examples]).as_subclass(torch.Tensor).long()
-        return torch.stack([(mask * counts).sum(1) for mask in (predicted * true, predicted, true)], dim=1)
+    def _class_map(self, logits: torch.Tensor) -> torch.Tensor:
+        """What `AsDiscrete(argmax=True)` computes, but faster, and by the same code as a saved mask."""
+        return self.decode(logits)[None]
 
 
 class PartialHead(Head):
