@@ -50,6 +50,14 @@ def find(key: str, name: str, *libraries: ModuleType) -> Any:
     raise ConfigError(f"{key}: {libraries[0].__name__} has no {name}.{did_you_mean(name, classes)}")
 
 
+def find_subclass(key: str, name: str, base: type) -> Any:
+    """The class at an import path. It must be a subclass of `base`, which is one of segpilot's public classes."""
+    found = find(key, name)
+    if not isinstance(found, type) or not issubclass(found, base):
+        raise ConfigError(f"{key}: {name} is not a subclass of segpilot.{base.__name__}.")
+    return found
+
+
 def _import(key: str, name: str) -> Any:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())

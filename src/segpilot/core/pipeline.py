@@ -69,6 +69,7 @@ def run_training(
     from segpilot.training.ranks import Ranks
     from segpilot.training.resume import checkpoint_to_resume
     from segpilot.training.run_folder import RunFolder, TrainingData
+    from segpilot.training.workload import cases_to_validate
 
     data = TrainingData.of(report)
     folder = RunFolder(path, data)
@@ -86,7 +87,7 @@ def run_training(
 
         # 4. Preprocess each case once, into the cache. The ranks join only afterwards, or they would time out.
         training = cache_cases(data.training, config, progress)
-        validation = cache_cases(data.validation, config, progress)
+        validation = cases_to_validate(config, cache_cases(data.validation, config, progress), resume)
         unlabelled = cache_cases(data.unlabelled, config, progress)
         if validation and runtime.device.type != "cpu":  # if validation doesn't fit on the GPU, find out now
             largest = max(validation, key=lambda case: math.prod(case.shape))

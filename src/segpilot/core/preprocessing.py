@@ -19,10 +19,10 @@ from segpilot.formats.grid import Grid, Resampling, foreground_box, peaks
 from segpilot.formats.label_map import IGNORED, LabelMap
 from segpilot.formats.volume import Volume
 from segpilot.runtime.interpolation import Neighbours
-from segpilot.runtime.tensors import plain_tensor
 from segpilot.text import listed
 from segpilot.transforms.check_labels import CheckLabelsd
 from segpilot.transforms.configured import build_transforms, run
+from segpilot.transforms.other_volumes import other_volumes
 
 Data = dict[str, Any]
 """What MONAI's dictionary transforms pass along."""
@@ -56,7 +56,7 @@ def preprocess_case(case: Case, config: Config, volumes: list[Volume] | None = N
     if with_label:
         label = _plain_tensor("extra", data, "label", 1, resampling.target).to(torch.int16)
     _check_own_steps(case, config.preprocess, image, label)
-    return Preprocessed(image, label, resampling, _other_volumes(data, resampling.target))
+    return Preprocessed(image, label, resampling, other_volumes(data, resampling.target))
 
 
 def preprocessing_chain(config: Config, with_label: bool) -> Compose:
@@ -74,17 +74,6 @@ def preprocessing_chain(config: Config, with_label: bool) -> Compose:
     if extra:
         transforms += [*extra, *check_labels]
     return Compose(transforms)
-
-
-def _other_volumes(data: Data, grid: Grid) -> dict[str, torch.Tensor]:
-    """Each further array on this grid, such as a distance map, as (channel, x, y, z)."""
-    others = {}
-    for key, value in data.items():
-        is_array = isinstance(value, torch.Tensor | np.ndarray)
-        if key not in ("image", "label") and is_array and tuple(value.shape[-3:]) == grid.shape:
-            volume = plain_tensor(value).reshape(-1, *grid.shape)
-            others[key] = (volume.float() if volume.is_floating_point() else volume).contiguous()
-    return others
 
 
 def _own_steps(key: str, entries: Sequence[Component], with_label: bool) -> list[Any]:
@@ -184,7 +173,7 @@ class Resampled(Transform):
         if "label" in data:
             label = _resample_to_nearest(data["label"], resampling)
             data["label"] = MetaTensor(label.unsqueeze(0), affine)
-        for key, volume in _other_volumes(data, resampling.source).items():
+        for key, volume in other_volumes(data, resampling.source).items():
             resample = _resample_linearly if volume.is_floating_point() else _resample_to_nearest
             data[key] = MetaTensor(torch.stack([resample(channel, resampling) for channel in volume.numpy()]), affine)
         return data

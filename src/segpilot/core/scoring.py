@@ -52,7 +52,7 @@ def score_run(
     network = trainer.eval_network.eval()
 
     never_found = []
-    if is_smoke_test(config, trainer.step, training_cases[:CASES_TRIED]):
+    if is_smoke_test(config, training_cases[:CASES_TRIED]):
         log.info("The run is too short to tell which classes the model can't learn, so that is not checked.")
     else:
         never_found = classes_never_found(trainer, training_cases, progress)
@@ -64,7 +64,7 @@ def score_run(
 
     model = Model(config, network, trainer.runtime, data.source_values, data.channel_names, data.fingerprint)
     model = replace(model, trained_on=frozenset(folder.trained_on), digest=weights_digest(network.state_dict()))
-    cases = [checked.case for checked in data.validation]
+    cases = [checked.case for checked in data.validation[: len(trainer.validation_cases)]]  # one in a smoke test
     scores = _predict_and_score(model, cases, folder.path / "validation", progress)
     scores = replace(scores, step=trainer.step, never_found=never_found)
     write_json(folder.path / "metrics.json", scores.as_json())

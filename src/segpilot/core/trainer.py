@@ -1,7 +1,5 @@
 """The training loop. Read `compute_loss`, `train_step` and `train` from top to bottom."""
 
-import copy
-import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
@@ -29,22 +27,19 @@ from segpilot.inference import probe
 from segpilot.runtime.checkpoints import Checkpoint
 from segpilot.runtime.devices import Runtime
 from segpilot.runtime.tensors import Batch, all_logits, main_logits, map_tensors
+from segpilot.training.average import MovingAverage
 from segpilot.training.cache import CachedCase
 from segpilot.training.history import History, ValidationPoint
-from segpilot.training.optimizer import configured_optimizer, weights_of
+from segpilot.training.optimizer import configured_optimizer
 from segpilot.training.ranks import Ranks
 from segpilot.training.resume import explaining_damage, warn_of_a_higher_rate
 from segpilot.training.run_folder import RunFolder, check_storable
 from segpilot.training.signals import ADVICE, StopSignals
-from segpilot.training.trained_parts import TrainedParts
-from segpilot.training.updates import Clock, Updater, update_average
-from segpilot.training.workload import is_smoke_test
+from segpilot.training.trained_parts import TrainableWeights, TrainedParts
+from segpilot.training.updates import Clock, Updater
 from segpilot.user_errors import explaining
 
 REPORT_EVERY = 10  # steps; reading the loss waits for the GPU
-CHECK_FP16_EVERY = 50  # steps
-
-log = logging.getLogger(__name__)
 
 
 class Trainer:
@@ -89,9 +84,8 @@ class Trainer:
 
         prepare_to_fine_tune(self.network, config, build_network, resuming)  # train.weights and train.freeze
         to_device(self.network, config, runtime.device)
-        self._average = copy.deepcopy(self.network).eval().requires_grad_(False) if config.train.ema else None
-        weights = [*self.network.parameters(), *self.loss.parameters()]
-        self._frozen = {weight for weight in weights if not weight.requires_grad}
+        self._average = MovingAverage(self.network, config.train.ema)
+        self._trainable = TrainableWeights(self.network, self.loss)
         self.clock = Clock(config)
         self.history = History(self.ranks)
         self.must_stop = False
@@ -148,11 +142,7 @@ class Trainer:
 
     def clip_gradients(self, optimizer: torch.optim.Optimizer | None = None) -> torch.Tensor:
         """Clip an optimiser's gradients to `train.clip_grad_norm`, if that is set. Returns their unclipped norm."""
-        optimizer = optimizer or self.optimizer
-        norm = self.updater.gradient_norm(optimizer)
-        if self.config.train.clip_grad_norm:
-            torch.nn.utils.clip_grads_with_norm_(weights_of(optimizer), self.config.train.clip_grad_norm, norm)
-        return norm
+        return self.updater.clip_gradients(optimizer or self.optimizer)
 
     def optimizer_step(self, optimizer: torch.optim.Optimizer | None = None) -> None:
         """Step the run's optimiser, or another. The step is skipped if the loss or a gradient is not finite."""
@@ -160,8 +150,7 @@ class Trainer:
 
     def named_parameters(self) -> list[tuple[str, torch.nn.Parameter]]:
         """The weights to train: the network's by their own names, and then the loss's, which start with "loss."."""
-        named = [*self.network.named_parameters(), *self.loss.named_parameters("loss")]
-        return [(name, weight) for name, weight in named if weight not in self._frozen]
+        return self._trainable.named(self.network, self.loss)
 
     def configured_optimizer(self, params: Iterable[Any]) -> torch.optim.Optimizer:
         """The config's `optimizer` on these weights or parameter groups."""
@@ -176,7 +165,6 @@ class Trainer:
         self._saved_seconds = self.clock.seconds
         self._started = time.monotonic() - self.clock.seconds
         accumulate = self.config.train.accumulate
-        first_step = self.step
 
         with closing(batches.starting_at(self.step * accumulate)) as stream, self.updater.wrapping():
             if self.validation_is_due():  # the run was interrupted just before a validation
@@ -186,8 +174,6 @@ class Trainer:
             while not self.is_finished() and not self.must_stop:
                 with self.history.waiting_for_data():
                     step_batches = [next(stream) for _ in range(accumulate)]
-                if self.step == first_step or self.step % CHECK_FP16_EVERY == 0:
-                    self.runtime.leave_fp16_before_overflow(self.network, step_batches[0]["image"][:1])
                 loss = self.take_step(step_batches)
                 self.synchronise()
                 self.report(loss, step_batches)
@@ -202,12 +188,11 @@ class Trainer:
 
     def take_step(self, batches: Sequence[Batch]) -> torch.Tensor | None:
         """Call `train_step`, and do all that every step needs. Returns the loss, or NaN if the step was skipped."""
-        self.updater.begin_step()  # seeds torch, sets the learning rate, and calls network.train()
+        self.updater.begin_step(batches[0])  # seeds torch, sets the learning rate, and calls network.train()
         with explaining("trainer", "the step failed"):
             returned = self.train_step(batches)
         loss = self.updater.end_step(returned)  # counts the step
-        if self._average is not None and self.config.train.ema:
-            update_average(self._average, self.network, self.config.train.ema, self.step)
+        self._average.update(self.network, self.step)  # for train.ema
         if self.step == 1 and self.config.trainer:
             self.updater.parts.refuse_untrained(vars(self))
         return loss
@@ -219,8 +204,7 @@ class Trainer:
         self.clock.seconds = seconds
 
     def report(self, loss: torch.Tensor | None, batches: Sequence[Batch]) -> None:
-        if loss is not None:
-            self.history.add_loss(self.step, loss, [case for batch in batches for case in batch["case"]])
+        self.history.add_loss(self.step, loss, [case for batch in batches for case in batch["case"]])
         if self.step % REPORT_EVERY == 0 or self.is_finished():
             means = self.history.take_means(self.step)
             if means:
@@ -235,10 +219,6 @@ class Trainer:
             return not self._stop.received
 
         self.optimizer.zero_grad()  # validation can use the gradients' memory
-        is_only_validation = self.is_finished() and not self.history.validations
-        if is_only_validation and is_smoke_test(self.config, self.step, self.validation_cases):
-            log.info("The run is very short, so only one case is validated. The final scores cover all cases.")
-            self.validation_cases = self.validation_cases[:1]
         cases = self.validation_cases
         result = validate(self.eval_network, self.head, cases, self.config, self.runtime, self.ranks, may_start)
         self.synchronise()
@@ -284,16 +264,13 @@ class Trainer:
 
         With `train.ema`, it is the moving average, in eval mode. To use it as a teacher, run it under torch.no_grad().
         """
-        return self.network if self._average is None else self._average
+        return self._average.of(self.network)
 
     @cached_property
     def optimizer(self) -> torch.optim.Optimizer:
         """Built at its first use, so that `build_optimizer` can use what a subclass's __init__ has set."""
         with explaining("trainer", "build_optimizer failed"):
-            optimizer = self.build_optimizer()
-        if not isinstance(optimizer, torch.optim.Optimizer):
-            raise ConfigError(f"trainer: build_optimizer must return one optimiser, and returned {optimizer!r:.40}.")
-        return optimizer
+            return self.build_optimizer()
 
     @cached_property
     def updater(self) -> Updater:
@@ -308,12 +285,11 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         """All that resuming needs beside `eval_network`. A subclass may add to it. Only rank 0's is saved."""
-        raw_weights = None if self._average is None else self.network.state_dict()
-        return self.updater.state_dict() | {"network": raw_weights, "curves": self.history.state_dict()}
+        raw_weights = self._average.state_dict(self.network)
+        return self.updater.state_dict() | raw_weights | {"curves": self.history.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["network"]:
-            self.network.load_state_dict(state["network"])
+        self._average.load_state_dict(self.network, state)
         self.updater.load_state_dict(state)
         self.history.load_state_dict(state["curves"])
 
@@ -358,9 +334,7 @@ def build_trainer(
     if config.trainer is None:
         trainer = Trainer(*arguments)
     else:
-        factory = components.find("trainer.name", config.trainer.name)
-        if not isinstance(factory, type) or not issubclass(factory, Trainer):
-            raise ConfigError(f"trainer.name: {config.trainer.name} is not a subclass of segpilot.Trainer.")
+        factory = components.find_subclass("trainer.name", config.trainer.name, Trainer)
         trainer = components.build("trainer", factory, config.trainer.arguments, {}, *arguments)
         if not hasattr(trainer, "config"):
             raise ConfigError(f"trainer: {config.trainer.name}.__init__ must call super().__init__(*args, **kwargs).")
@@ -371,6 +345,5 @@ def build_trainer(
     with explaining("trainer", "it can't be set up"):
         trainer.updater.scheduler  # noqa: B018
         check_storable(trainer.state_dict())
-    if config.predictor:
-        build_predictor([Model(config, trainer.eval_network, runtime, list(range(config.num_classes)))])
+    build_predictor([Model(config, trainer.eval_network, runtime, list(range(config.num_classes)))])
     return trainer

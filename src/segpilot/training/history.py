@@ -55,7 +55,9 @@ class History:
         self._seconds_waited = 0.0
         self._waits_counted_since = time.monotonic()
 
-    def add_loss(self, step: int, loss: torch.Tensor, cases: list[str]) -> None:
+    def add_loss(self, step: int, loss: torch.Tensor | None, cases: list[str]) -> None:
+        if loss is None:  # a `train_step` of one's own need not return its loss
+            return
         self._unread.append(_Figure(LOSS, loss, step, cases))
         if loss.device.type == "cpu":
             self.read()
@@ -138,11 +140,13 @@ class History:
         return {
             "loss": [astuple(point) for point in self.losses],
             "dice": [astuple(point) for point in self.validations],
+            "recent": dict(self._recent),  # the figures that the next means begin with
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.losses = [LossPoint(*point) for point in state["loss"]]
         self.validations = [ValidationPoint(*point) for point in state["dice"]]
+        self._recent = defaultdict(list, state.get("recent", {}))
 
 
 def _is_on_device(value: torch.Tensor | float) -> bool:

@@ -12,6 +12,18 @@ from segpilot.errors import ConfigError
 from segpilot.training.optimizer import restore_optimizer, weights_of
 
 
+class TrainableWeights:
+    """Remembers which of the network's and the loss's weights are frozen when training is set up."""
+
+    def __init__(self, network: torch.nn.Module, loss: torch.nn.Module) -> None:
+        self._frozen = {weight for weight in (*network.parameters(), *loss.parameters()) if not weight.requires_grad}
+
+    def named(self, network: torch.nn.Module, loss: torch.nn.Module) -> list[tuple[str, torch.nn.Parameter]]:
+        """All other weights, including those that a subclass of the trainer has added or frozen since."""
+        named = [*network.named_parameters(), *loss.named_parameters("loss")]
+        return [(name, weight) for name, weight in named if weight not in self._frozen]
+
+
 class TrainedParts:
     """Finds the optimisers among a trainer's attributes, and gives each weight that they train a lasting name.
 
@@ -20,6 +32,9 @@ class TrainedParts:
     """
 
     def __init__(self, attributes: Mapping[str, Any]) -> None:
+        if not isinstance(attributes["optimizer"], torch.optim.Optimizer):
+            returned = attributes["optimizer"]
+            raise ConfigError(f"trainer: build_optimizer must return one optimiser, and returned {returned!r:.40}.")
         self.optimizers = {name: part for name, part in attributes.items() if isinstance(part, torch.optim.Optimizer)}
         self.weights = list(dict.fromkeys(weight for each in self.optimizers.values() for weight in weights_of(each)))
         self._names = {weight: name for name, weight in _named_weights(attributes)}

@@ -1,4 +1,4 @@
-"""What surrounds `backward` and `optimizer.step`: DDP, loss scaling, skipping a bad step, and the EMA."""
+"""What surrounds `backward` and `optimizer.step`: DDP, loss scaling, clipping, and skipping a bad step."""
 
 import inspect
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from segpilot.config import Config
 from segpilot.config.resolver import known_network, planned_steps
@@ -22,6 +21,7 @@ from segpilot.training.trained_parts import TrainedParts
 from segpilot.user_errors import explaining
 
 DROPOUT_STREAM = 1  # mixed into the seed of each step, so that it differs from the batches' seeds
+CHECK_FP16_EVERY = 50  # steps
 FIRST_SCALE = 2.0**16
 GROW_AFTER = 2000  # the loss scale grows after this many steps without an overflow
 
@@ -58,6 +58,7 @@ class Updater:
         self.scaler = LossScaler(runtime.precision, runtime.device)
         self._wrapped: Any = network  # within `wrapping`, this has the wrappers of DDP and torch.compile
         self._batch_count = 1
+        self._next_fp16_check = 0  # the first step is checked, in a resumed run too
         self._clear_step()
         for optimizer in parts.optimizers.values():
             prepare_optimizer(optimizer)
@@ -85,8 +86,11 @@ class Updater:
         """Set the schedule's rate for the coming step."""
         self.scheduler.set_rate(self.clock.step, self.clock.progress(steps_ahead=0.5))
 
-    def begin_step(self) -> None:
+    def begin_step(self, batch: Batch) -> None:
         """Seed torch, set the learning rate, and put the network into training mode."""
+        if self.clock.step >= self._next_fp16_check:
+            self.runtime.leave_fp16_before_overflow(self.network, batch["image"][:1])
+            self._next_fp16_check = (self.clock.step // CHECK_FP16_EVERY + 1) * CHECK_FP16_EVERY
         torch.manual_seed(seed_for(self.config.seed, self.clock.step, self.ranks.rank, DROPOUT_STREAM))
         self.set_learning_rate()
         self.network.train()
@@ -114,7 +118,7 @@ class Updater:
             self.scaler.backward(loss, self.parts.weights)
         self._summed_loss = loss.detach() if self._summed_loss is None else self._summed_loss + loss.detach()
 
-    def gradient_norm(self, optimizer: torch.optim.Optimizer) -> torch.Tensor:
+    def _gradient_norm(self, optimizer: torch.optim.Optimizer) -> torch.Tensor:
         """The norm of an optimiser's gradients, which is the same on all ranks. It is computed once for a step."""
         if optimizer not in self._norms:
             self._average_over_ranks(optimizer)
@@ -122,9 +126,15 @@ class Updater:
             self._norms[optimizer] = torch.nn.utils.get_total_norm(gradients).to(self.runtime.device)
         return self._norms[optimizer]
 
+    def clip_gradients(self, optimizer: torch.optim.Optimizer) -> torch.Tensor:
+        norm = self._gradient_norm(optimizer)
+        if self.config.train.clip_grad_norm:
+            torch.nn.utils.clip_grads_with_norm_(weights_of(optimizer), self.config.train.clip_grad_norm, norm)
+        return norm
+
     def step(self, optimizer: torch.optim.Optimizer) -> None:
         """Take the optimiser's step, unless the loss or a gradient is not finite. All ranks decide alike."""
-        norm = self.gradient_norm(optimizer)
+        norm = self._gradient_norm(optimizer)
         loss = None if self._summed_loss is None else self.ranks.mean(self._summed_loss)
         is_finite = norm.isfinite() if loss is None else norm.isfinite() & loss.isfinite()
         with explaining("optimizer", "its step failed"):
@@ -205,17 +215,6 @@ def _one_number(loss: Any, method: str) -> torch.Tensor:
         found = f"the shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else f"{loss!r:.40}"
         raise ConfigError(f"trainer: {method} must return a tensor with one number, and returned {found}.")
     return loss.reshape(())
-
-
-def update_average(average: torch.nn.Module, network: torch.nn.Module, decay: float, step: int) -> None:
-    """Move `average` towards the network's weights. It is the exponential moving average of `train.ema`."""
-    decay = min(decay, (1 + step) / (10 + step))  # forget the random start quickly
-    get_ema_multi_avg_fn(decay)(list(average.parameters()), list(network.parameters()), None)
-    for averaged, current in zip(average.buffers(), network.buffers(), strict=True):
-        if averaged.is_floating_point():  # batch norm's latest statistics wouldn't fit the averaged weights
-            averaged.lerp_(current, 1 - decay)
-        else:
-            averaged.copy_(current)
 
 
 def _step_if(is_finite: torch.Tensor, optimizer: torch.optim.Optimizer) -> None:

@@ -1,12 +1,12 @@
 """The progress bar counts validation and scoring, and a smoke test spends little on them."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 import segpilot
 from builders import read_json, write_config, write_dataset
-from own_parts import Recorder
 from segpilot.commands.train import loggers
 from segpilot.training import workload
 
@@ -39,15 +39,34 @@ def test_the_bar_leaves_room_for_the_validations_and_the_scores(without_logs, mo
         assert share == pytest.approx(seconds / total, abs=0.1), seconds
 
 
-@pytest.mark.parametrize(("steps", "validated"), [(1, 1), (4, 3)])
-def test_a_smoke_test_validates_one_case_but_scores_all(steps, validated, without_logs, monkeypatch, caplog):
-    class Counting(Recorder):
+def scored(run="run"):
+    return [case["name"] for case in read_json(f"{run}/metrics.json")["cases"]]
+
+
+@pytest.fixture
+def large_scans(monkeypatch):
+    monkeypatch.setattr(workload, "FEW_VOXELS", 0)
+    write_dataset("data", cases=6, validation=3)
+
+
+@pytest.mark.parametrize(("steps", "limit", "count"), [(1, 100, 1), (4, 100, 3), (1, 1, 3)])
+def test_only_a_smoke_test_validates_and_scores_one_case(steps, limit, count, large_scans, monkeypatch, caplog):
+    class Counting(segpilot.Callback):
         def on_validation_case(self, trainer, index):
             self.count = index + 1
 
-    monkeypatch.setattr(workload, "FEW_VOXELS", 0)
-    write_dataset("data", cases=6, validation=3)
+    monkeypatch.setattr(workload, "SMOKE_TEST_STEPS", limit)
     counter = Counting()
     segpilot.train(write_config(train={"steps": steps}), callbacks=[counter])
-    assert counter.count == validated and len(read_json("run/metrics.json")["cases"]) == 3
-    assert ("too short to tell" in caplog.text) == (steps == 1)
+    assert counter.count == len(scored()) == len(list(Path("run/validation").glob("*.nii.gz"))) == count
+    assert ("one of its 3 validation cases" in caplog.text) == ("too short to tell" in caplog.text) == (count == 1)
+
+
+def test_resuming_a_smoke_test_scores_all_cases_and_so_does_cross_validation(large_scans, without_logs):
+    config = write_config(train={"steps": 1}, data={"folds": 2})
+    for fold in 0, 1:
+        segpilot.train(config, [f"data.fold={fold}"])
+        assert len(scored(f"run/fold_{fold}")) == 1
+    segpilot.train(config, ["data.fold=0"], resume=True)
+    assert len(scored("run/fold_0")) == 3
+    assert len(segpilot.cross_validate(config).scores.cases) == 6

@@ -18,7 +18,7 @@ from segpilot.datasets.splits import fold_count
 from segpilot.datasets.stored import TABLE_NAME, read_cases
 from segpilot.datasets.table import table_rows
 from segpilot.errors import ConfigError, SegpilotError, explaining_file_errors
-from segpilot.evaluation.runs import has_trained_since_scoring, pool
+from segpilot.evaluation.runs import has_trained_since_scoring, pool, read_scores_file
 from segpilot.evaluation.scores import Scores
 from segpilot.files import write_json
 from segpilot.formats.checkpoint import read_record
@@ -180,6 +180,8 @@ def _is_finished(fold: Config) -> bool:
                 f"{folder} was trained with other settings, so it can't be pooled with new folds. {change}. "
                 "Undo that, or choose another run_dir."
             )
+    if len(read_scores_file(folder / "metrics.json").cases) < len(read_cases(folder, ".").names("validation")):
+        return False  # a smoke test has scored only one case
     log.info("Fold %s is finished.", fold.data.fold)
     return True
 
