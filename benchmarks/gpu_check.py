@@ -34,8 +34,13 @@ from synthetic_ct import FULL_SHAPE, write_scans
 from workloads import Scans, noise, predictor_of, race, take_steps, with_monais_augmentation
 
 REPOSITORY = Path(__file__).parents[1]
-PARTS = ["tests", "demo", "steps", "prediction", "loader", "layout", "memory", "compile"]
+PARTS = ["tests", "demo", "steps", "prediction", "loader", "layout", "muon", "fp16", "memory", "compile"]
 LEAST_DEMO_DICE = 0.8
+NETWORKS = ["btcv_tutorial", "btcv_dynunet"]  # the recipes of a UNETR and of a DynUNet
+CONV_MUON = {  # as `init` plans it for a medium width
+    "btcv_tutorial": "optimizer={name: ConvMuon, lr: 0.03, keep_norm: true}",
+    "btcv_dynunet": "optimizer={name: ConvMuon, lr: 0.01}",
+}
 SMALL_NETWORKS = {
     "btcv_tutorial": ["model.feature_size=4", "model.hidden_size=24", "model.mlp_dim=24", "model.num_heads=2"],
     "btcv_dynunet": ["model.filters=[4, 8, 8, 8]"],
@@ -123,8 +128,8 @@ class Check:
         yield Row("a scan, from file to mask", result, f"{theirs:.2f} s the tutorial's way", _ratio(theirs / ours))
 
     def loader(self) -> Iterator[Row]:
-        config = self.recipe("btcv_dynunet")
-        trainer = Trainer(config, Runtime.choose(config))
+        trainer = self._trainer("btcv_dynunet")
+        config = trainer.config
         cases = self.scans.cached()
         with trainer.runtime.active():
             without_data = self._time_on_noise(trainer)
@@ -139,15 +144,43 @@ class Check:
                 )
 
     def layout(self) -> Iterator[Row]:
-        for name in "btcv_tutorial", "btcv_dynunet":
-            contiguous = self._time_variant(name, torch.contiguous_format)
-            channels_last = self._time_variant(name, torch.channels_last_3d)
+        for name in NETWORKS:
+            contiguous = self._time_variant(name)
+            channels_last = self._time_variant(name, layout=torch.channels_last_3d)
             yield Row(
                 f"a step of {name}.yaml, channels-last",
                 f"{channels_last * 1000:.0f} ms",
                 f"{contiguous * 1000:.0f} ms without",
                 f"{contiguous / channels_last:.2f} times as fast",
             )
+
+    def muon(self) -> Iterator[Row]:
+        for name in NETWORKS:
+            adamw = self._time_variant(name)
+            muon = self._time_variant(name, CONV_MUON[name])
+            yield Row(
+                f"a step of {name}.yaml, with ConvMuon",
+                f"{muon * 1000:.0f} ms",
+                f"{adamw * 1000:.0f} ms with AdamW",
+                f"{muon / adamw:.2f} times as long",
+            )
+
+    def fp16(self) -> Iterator[Row]:
+        for name in NETWORKS:
+            yield self._fp16_row(name, "AdamW")
+            yield self._fp16_row(name, "ConvMuon", CONV_MUON[name])
+
+    def _fp16_row(self, name: str, optimizer: str, *overrides: str) -> Row:
+        """It compares fp16 with bf16, or with fp32 on a device that has no bf16."""
+        what = f"a step of {name}.yaml in fp16, with {optimizer}"
+        other = "bf16" if choose_precision("auto", self.device) == "bf16" else "fp32"
+        beside = self._time_variant(name, f"precision={other}", *overrides)
+        trainer = self._trainer(name, "precision=fp16", *overrides)
+        seconds = self._time_on_noise(trainer)
+        if trainer.runtime.precision != "fp16":  # on MPS, or after the network has outgrown fp16
+            return Row(what, f"not timed, since it ran in {trainer.runtime.precision}")
+        verdict = f"{beside / seconds:.2f} times as fast"
+        return Row(what, f"{seconds * 1000:.0f} ms", f"{beside * 1000:.0f} ms in {other}", verdict)
 
     def memory(self) -> Iterator[Row]:
         overrides = [f"device={self.device}", f"cache_dir={self.scratch / 'cache'}"]
@@ -164,9 +197,9 @@ class Check:
 
     def compile(self) -> Iterator[Row]:
         for words, layout in ("", torch.contiguous_format), (" and channels-last", torch.channels_last_3d):
-            eager = self._time_variant("btcv_tutorial", layout)
+            eager = self._time_variant("btcv_tutorial", layout=layout)
             started = time.perf_counter()
-            compiled = self._time_variant("btcv_tutorial", layout, "train.compile=true")
+            compiled = self._time_variant("btcv_tutorial", "train.compile=true", layout=layout)
             yield Row(
                 f"a step of btcv_tutorial.yaml, with `train.compile`{words}",
                 f"{compiled * 1000:.0f} ms ({time.perf_counter() - started:.0f} s in all, with compiling)",
@@ -174,16 +207,20 @@ class Check:
                 f"{eager / compiled:.2f} times as fast",
             )
 
-    def _time_variant(self, name: str, layout: torch.memory_format, *overrides: str) -> float:
+    def _trainer(self, name: str, *overrides: str) -> Trainer:
+        gc.collect()  # the last DynUNet is in a reference cycle, and would keep its memory on the GPU
         config = self.recipe(name, *overrides)
-        trainer = Trainer(config, Runtime.choose(config))
+        return Trainer(config, Runtime.choose(config))
+
+    def _time_variant(self, name: str, *overrides: str, layout: torch.memory_format = torch.contiguous_format) -> float:
+        trainer = self._trainer(name, *overrides)
         trainer.network.to(memory_format=layout)  # the optimiser has no state yet that would have to follow
-        with trainer.runtime.active(), trainer.updater.wrapping():
-            return self._time_on_noise(trainer)
+        return self._time_on_noise(trainer)
 
     def _time_on_noise(self, trainer: Trainer) -> float:
         batches = itertools.repeat(noise(trainer.config, self.device))
-        (seconds,) = self._seconds_per_step(lambda steps: take_steps(trainer, batches, steps))
+        with trainer.runtime.active(), trainer.updater.wrapping():
+            (seconds,) = self._seconds_per_step(lambda steps: take_steps(trainer, batches, steps))
         return seconds
 
     def _seconds_per_step(self, *sides: Callable[[int], None]) -> list[float]:

@@ -19,8 +19,10 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_every_precision_learns_and_leaves_torchs_settings_alone(precision, config):
-    run = segpilot.train(write_config(device="auto", precision=precision, train={"steps": 150, "val_every": 75}))
+@pytest.mark.parametrize("optimizer", ["AdamW", "ConvMuon"])
+def test_every_precision_learns_and_leaves_torchs_settings_alone(precision, optimizer, config):
+    settings = {"optimizer": {"name": optimizer, "lr": 0.02}, "train": {"steps": 150, "val_every": 75}}
+    run = segpilot.train(write_config(device="auto", precision=precision, **settings))
     assert run.scores.mean_dice > 0.8
     assert torch.get_float32_matmul_precision() == "highest"
     assert not torch.backends.cudnn.benchmark

@@ -20,6 +20,8 @@ def test_every_part_runs_small_on_the_cpu():
     assert table in done.stdout
     for words in "skipped", "Dice", "fp32 loop", "file to mask", "`augment`", "channels-last", "estimated", "compile":
         assert words in table
+    assert table.count("ms with AdamW") == 2
+    assert table.count("in fp16") == 4 and "not timed" not in table
 
 
 def test_a_part_that_fails_stops_no_other():

@@ -30,6 +30,7 @@ RECIPES = HEADS | {
     "fp16": {"precision": "fp16"},
     "class weights": {"loss": {"weight": [1, 2, 3], "include_background": False}},
     "muon": {"optimizer": {"name": "ConvMuon"}},
+    "muon in fp16": {"optimizer": {"name": "ConvMuon", "keep_norm": True}, "precision": "fp16"},
     "focal loss": {"loss": {"name": "DiceFocalLoss"}},
     "average, clipping, accumulation": {"train": {"ema": 0.9, "clip_grad_norm": 1, "accumulate": 2}},
     "sgd": {"optimizer": {"name": "SGD", "momentum": 0.9, "nesterov": True}, "train": {"schedule": "poly"}},
