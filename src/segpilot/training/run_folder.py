@@ -21,6 +21,7 @@ from segpilot.datasets.cases import Case, Dataset
 from segpilot.datasets.stored import write_cases
 from segpilot.errors import ConfigError, Interrupted, SegpilotError
 from segpilot.files import write_json, write_text
+from segpilot.formats.digests import source_digest
 from segpilot.guard import RUN_FILES, holds_a_run
 from segpilot.preflight import Report
 from segpilot.preflight.fingerprint import Fingerprint
@@ -147,6 +148,7 @@ class RunFolder:
             "from_step": step,
             "command": sys.argv,
             "git_commit": _git_commit(),
+            "source_xxh3": source_digest("segpilot"),
             "versions": installed_versions(),
             "device": str(runtime),
             "processes": processes,
