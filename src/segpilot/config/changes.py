@@ -54,7 +54,7 @@ def as_begun(config: Config, before: Config) -> Config:
         section, stored = getattr(config, name), getattr(before, name)
         if hasattr(stored, key) and key not in _given_keys(config, name):
             config = config.model_copy(update={name: section.model_copy(update={key: getattr(stored, key)})})
-    if config.loss.name != before.loss.name and "loss" not in config.model_fields_set:
+    if config.loss != before.loss and "loss" not in config.model_fields_set:
         log.info("The run keeps the loss that it began with, %s.", before.loss.name)
         config = config.model_copy(update={"loss": before.loss})
     return config
