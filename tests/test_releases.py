@@ -1,29 +1,56 @@
-"""What each release stored still opens. The fixtures were trained on `write_dataset("data")`; never regenerate one."""
+"""What each release stored still opens. The fixtures were trained on `write_dataset("data")`; never regenerate one.
 
+Each fixture is a run's folder. From 0.4 on, its folder study/ holds the files that a user keeps beside the run.
+"""
+
+import csv
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import segpilot
-from builders import REPOSITORY, read_json, voxels, write_config, write_dataset
+from builders import REPOSITORY, make_case, read_json, save, voxels, write_config, write_dataset
 from segpilot.commands.train.api import as_config
 from segpilot.config import load_config
 from segpilot.config.changes import as_begun
+from segpilot.evaluation.runs import read_scores
 from segpilot.formats.checkpoint import read_record
 from segpilot.migrations import OLD_DEFAULTS
 from segpilot.preflight import check
 from segpilot.runtime.checkpoints import read_checkpoint
 
-RELEASES = sorted(folder.name for folder in (REPOSITORY / "tests/fixtures").iterdir())
+FIXTURES = REPOSITORY / "tests/fixtures"
+RELEASES = sorted(folder.name for folder in FIXTURES.iterdir())
+
+
+def copy_run(release):
+    write_dataset("data")
+    return Path(shutil.copytree(FIXTURES / release, "run", ignore=shutil.ignore_patterns("study")))
 
 
 @pytest.fixture(params=RELEASES)
 def run(request):
-    write_dataset("data")
-    return Path(shutil.copytree(REPOSITORY / "tests/fixtures" / request.param, "run"))
+    return copy_run(request.param)
+
+
+@pytest.fixture(params=[release for release in RELEASES if (FIXTURES / release / "study").exists()])
+def study(request, monkeypatch):
+    """data/, run/, and the files of the release's study/, in the working directory."""
+    copy_run(request.param)
+    shutil.copytree(FIXTURES / request.param / "study", ".", dirs_exist_ok=True)
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "my_parts", raising=False)
+    yield
+    sys.modules.pop("my_parts", None)  # other tests have a module of this name too
+
+
+def rows_of(table):
+    return {row["case"]: row for row in csv.DictReader(Path(table).read_text(encoding="utf-8-sig").splitlines())}
 
 
 def test_it_predicts_the_mask_that_it_stored(run):
@@ -74,7 +101,7 @@ def test_it_resumes_as_it_began_from_a_config_that_leaves_much_to_the_defaults(r
 @pytest.mark.slow
 def test_further_folds_beside_it_train_as_it_did(run):
     before = load_config(run / "config.yaml")
-    shutil.copytree(run, "folds/fold_9", ignore=shutil.ignore_patterns("cases.json"))
+    shutil.copytree(run, "folds/fold_9", ignore=shutil.ignore_patterns("cases.*"))
     Path("folds/fold_9/split.json").write_text('{"training": ["case0"], "validation": []}')  # none validates twice
     short = before.model_dump(mode="json", exclude={"loss", "labels", "preprocess"})
     Path("short.yaml").write_text(json.dumps(short | {"preprocess": {"window": [-175, 250]}}))
@@ -85,7 +112,7 @@ def test_further_folds_beside_it_train_as_it_did(run):
 
 @pytest.mark.parametrize("release", RELEASES)
 def test_its_config_file_and_its_checkpoint_get_the_defaults_of_their_time(release):
-    folder = REPOSITORY / "tests/fixtures" / release
+    folder = FIXTURES / release
     for config in load_config(folder / "config.yaml"), read_record(folder).config(["preprocess.before=[]"]):
         for (section, key), old in OLD_DEFAULTS.items():
             assert (getattr(getattr(config, section), key) == old) == (release in ("0.1", "0.2"))
@@ -104,8 +131,67 @@ def test_a_new_config_is_not_taken_for_an_old_one_whichever_keys_it_sets():
 
 
 def test_a_key_that_is_named_on_resuming_holds_even_at_todays_default():
-    before = load_config(REPOSITORY / "tests/fixtures/0.2/config.yaml")
+    before = load_config(FIXTURES / "0.2/config.yaml")
     named = as_config(load_config(write_config(loss="BalancedDiceCELoss", labels={"overlap": "inner"})), [])
     unnamed = as_config(load_config(write_config()), [])
     assert [as_begun(config, before).loss.name for config in (named, unnamed)] == ["BalancedDiceCELoss", "DiceCELoss"]
     assert [as_begun(config, before).labels.overlap for config in (named, unnamed)] == ["inner", "later"]
+
+
+def test_a_config_from_init_trains_on_its_corrected_table(study, without_logs):
+    segpilot.train("mine.yaml", ["train.steps=1", "run_dir=new", "data.columns=[site]"])
+    rows = rows_of("new/cases.csv")
+    assert [row["patient"] for row in rows.values()][:2] == ["twice", "twice"]
+    assert [row["site"] for row in rows.values()] == ["a", "b", "a", "b"]
+    assert read_json("new/split.json")["validation"] == ["case3"]
+
+
+def test_its_table_of_cases_takes_in_a_new_scan_and_keeps_the_corrections(study, without_logs):
+    before = rows_of("mine.cases.csv")
+    write_dataset("data", cases=5, validation=2)
+    segpilot.train("mine.yaml", ["train.steps=1", "run_dir=new"])
+    after = rows_of("mine.cases.csv")
+    assert list(after) == [*before, "case4"]
+    for column in "patient", "site", "split":
+        assert [after[case][column] for case in before] == [row[column] for row in before.values()]
+
+
+def test_predicting_into_its_masks_carries_on_and_keeps_the_corrected_one(study):
+    stored = {mask: mask.read_bytes() for mask in Path("masks").glob("*.nii.gz")}
+    save("scans/new2.nii.gz", make_case(12)[0])
+    done = segpilot.predict("run", "scans", "masks")
+    assert (sorted(done.skipped), done.corrected, done.failed) == (["new0", "new1"], ["new1"], {})
+    assert all(mask.read_bytes() == content for mask, content in stored.items())
+    corrected = {case: row["corrected"] for case, row in rows_of("masks/predictions.csv").items()}
+    assert corrected == {"new0": "no", "new1": "yes", "new2": "no"}
+
+
+def test_its_scores_by_subgroup_open_and_may_be_written_again(study, cli):
+    stored = read_json("by_site.json")
+    assert read_scores(Path("by_site.json")).mean_dice == stored["mean_dice"]
+    options = "--pred run/validation --truth mine.cases.csv --run run --by site --set data.root=data"
+    cli("evaluate", *options.split(), "--json", "by_site.json")
+    again = read_json("by_site.json")
+    assert again.keys() >= stored.keys() and len(again["groups"]) == len(stored["groups"])
+
+
+def test_its_model_card_is_written_again_with_the_versions_that_trained_it(study, without_logs):
+    version = read_json("run/launches/from_step_0.json")["versions"]["segpilot"]
+    segpilot.train("run/config.yaml", ["train.steps=101"], resume=True)
+    card = Path("run/model_card.md").read_text(encoding="utf-8")
+    assert "101 steps" in card and f"segpilot {version}" in card
+
+
+def test_an_interrupted_run_goes_on_with_its_own_parts(study, without_logs):
+    class Looking(segpilot.Callback):
+        def on_start(self, trainer):
+            self.tensors = {"loss.criterion.temperature": trainer.loss.criterion.temperature.item()}
+            self.tensors["offset"] = trainer.offset.item()
+            self.offset_steps = trainer.offset_optimizer.state[trainer.offset]["step"].item()
+
+    stored = torch.load("own_run/last.pt", weights_only=True)
+    seen = Looking()
+    segpilot.train("own_run/config.yaml", resume=True, callbacks=[seen])
+    assert seen.tensors == {name: tensor.item() for name, tensor in stored["training"]["other_tensors"].items()}
+    assert seen.offset_steps == stored["step"]
+    assert (voxels("own_run/validation/case3.nii.gz") == 2).all()  # its predictor fills the mask
