@@ -102,6 +102,8 @@ def test_a_column_of_folds_is_followed(subjects):
             {"split.csv": table("id,split", "s000{number},{part}").replace("1,train", "1,external")},
             "external for s0001",
         ),
+        ({"folds.csv": table("id,fold", "s000{number},{age}").replace("1,6", "1,6x")}, "6x for s0001"),
+        ({"folds.csv": table("id,split,fold", "s000{number},{part},{age}").replace(",6", ",b")}, "b for s0001"),
         ({"split.xlsx": "PK"}, "can't be read as one"),
     ],
 )
@@ -132,6 +134,7 @@ def test_tables_of_other_things_raise_no_alarm(subjects):
         {
             "survival.csv": table("id,age,grade", "s000{number},{age},HGG"),
             "README.txt": "We train on these, and test elsewhere.\nSee the paper.",
+            "notes.txt": "Try five fold validation.\ns0001 is too dark.",
             "training_notes.txt": "Started on Monday.\ns0001 looked odd.\nAsk about it.",
             "dataset_description.json": '{"Name": "test", "BIDSVersion": "1.8.0"}',
         }

@@ -244,3 +244,56 @@ def test_structures_come_back_from_the_table(labels):
     assert {case.name: case.structures for case in read_datalist(TABLE, Path("data"), ()).cases} == {
         name: case.structures for name, case in found.items()
     }
+
+
+@pytest.mark.parametrize("cell", ["l", "1,5", "2?", "test"])
+def test_a_fold_that_is_no_number_is_refused_with_its_line(ten, cell):
+    correct(c3={"split": "train", "fold": cell})
+    assert f"line 5: the fold is '{cell}'" in only_alarm("file-unreadable").message
+
+
+@pytest.mark.parametrize("cell", ["", "-1", "NA", "train"])
+def test_a_case_without_a_fold_always_trains(ten, cell):
+    correct(c3={"split": "train", "fold": cell})
+    assert all("c3" in names_in("training", data={"fold": fold}) for fold in range(5))
+
+
+def test_settings_of_one_run_leave_the_tables_folds_alone(ten):
+    last_fold = [name for name in ten if ten[name]["fold"] == "4"]
+    for number, (data, count) in enumerate([({"folds": 3}, 3), ({"folds": 7}, 7), ({"exclude": last_fold}, 5)], 10):
+        write_layout(["images/c#"], "labels/c#", [number])
+        assert {case.fold for case in cases(data=data).values()} == set(range(count))
+        assert any("draws its own" in finding.summary for finding in preflight(data=data).findings)
+        table = save_table(data=data)
+        assert ten.items() < table.items() and table[f"c{number}"]["fold"] in "01234"
+    assert {name: str(case.fold) for name, case in cases().items()} == {name: table[name]["fold"] for name in table}
+    assert not any("draws its own" in finding.summary for finding in preflight().findings)
+
+
+def test_an_emptied_column_gets_new_folds_that_are_not_taken_for_the_users(ten):
+    correct(**{name: {"fold": ""} for name in ten})
+    assert {row["fold"] for row in save_table(data={"folds": 3}).values()} == set("012")
+    assert read_dataset(load_config(write_config(data={"folds": 3}))).folds_are_drawn
+
+
+def test_a_table_of_few_patients_gains_folds_as_patients_are_added():
+    for numbers in range(3), range(3, 8):
+        write_layout(["images/c#"], "labels/c#", numbers)
+        table = save_table()
+    assert {row["fold"] for row in table.values()} == set("01234")
+
+
+@pytest.mark.parametrize("title", ["ADC", "T2", "image CT"])
+def test_a_column_named_like_a_sequence_is_the_users(ten, title):
+    correct(**{name: {title: f"0.{name[1]}5"} for name in ten})
+    assert cases(data={"columns": [title]})["c3"].columns == {title: 0.35}
+    write_layout(["images/c#"], "labels/c#", [10])
+    assert save_table()["c3"][title] == "0.35"
+
+
+def test_a_datalists_columns_of_channels_are_not_repeated():
+    write_layout(["c#_t1", "c#_adc"], "c#_seg", range(2))
+    lines = [f"c{n}_t1.nii.gz,c{n}_adc.nii.gz,c{n}_seg.nii.gz,0.{n}" for n in range(2)]
+    Path("data/list.csv").write_text("\n".join(["T1,ADC,label,SUV", *lines]))
+    row = save_table(data={"modality": ["T1", "ADC"]})["c1"]
+    assert (row["image2"], row["SUV"]) == ("c1_adc.nii.gz", "0.1") and "ADC" not in row

@@ -43,7 +43,7 @@ class Case:
         columns: The values of `data.columns` and `train.case_weights`: a number, a list of numbers, or text.
         reference: Which of `images` the label was drawn on, if the files say so.
         patient_is_guessed: Only the structure of the names suggests the patient.
-        cells: All that a table or a datalist says about the case, by title, as it is written there.
+        cells: What a table or a datalist says about the case, by title, as it is written there.
 
     Example:
         Case("p7", (Path("images/p7.nii.gz"),), Path("labels/p7.nii.gz"))

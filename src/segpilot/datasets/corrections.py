@@ -112,8 +112,7 @@ def apply_table(dataset: Dataset, excluded: Sequence[Case], data: Data) -> Table
 
     # Where the data set gives no split or no folds, the table has drawn ones. One correction makes them the user's.
     has_users_split = any(row.has_other_split() for row in listed_rows)
-    has_any_fold = any(case.fold is not None for case in table)
-    has_users_folds = has_any_fold and any(row.has_other_fold(is_ours) for row in listed_rows)
+    has_users_folds = any(row.has_other_fold(is_ours) for row in listed_rows)
     kept_columns = ["name"]
     has_unfound_cases = any(row.found is None and row.as_written for row in listed_rows)  # their parts are the table's
     if (has_users_split or has_unfound_cases) and not any(case.part == "validation" for case in dataset.cases):
@@ -137,9 +136,15 @@ def apply_table(dataset: Dataset, excluded: Sequence[Case], data: Data) -> Table
 
     dataset.folds_are_drawn = "fold" in kept_columns and not has_users_folds
     if dataset.folds_are_drawn:
-        cases = with_drawn_folds([*old, *new], data.folds)
+        # The table's folds don't follow data.folds and data.exclude, since those may be set for a single run.
+        names = {case.name for case in old}
+        left_out = [case for case in table if case.name not in names and case.fold is not None]
+        count = _fold_count_of(written, table, data.folds)
+        saved = with_drawn_folds([*old, *new, *left_out], count)[: len(old) + len(new)]
+        cases = with_drawn_folds(saved, data.folds)
+        _report_other_folds(cases, saved, dataset, data)
     else:
-        cases = [*old, *(_in_users_folds(new, old) if "fold" in kept_columns else new)]
+        saved = cases = [*old, *(_in_users_folds(new, old) if "fold" in kept_columns else new)]
     if has_users_folds:
         dataset.folds = []
     if any("images" in row.corrected() for row in listed_rows):
@@ -151,7 +156,7 @@ def apply_table(dataset: Dataset, excluded: Sequence[Case], data: Data) -> Table
 
     row_of = {row.in_table.name: row for row in rows if row.in_table}
     by_name = {case.name: case for case in table}  # cases that are excluded or gone keep their rows, for their return
-    by_name |= {case.name: case for case in _with_first_fold_validating(cases)}
+    by_name |= {case.name: case for case in _with_first_fold_validating(saved)}
     uncorrected: list[Case | None] = []
     for name, case in by_name.items():
         if name in row_of:
@@ -160,6 +165,22 @@ def apply_table(dataset: Dataset, excluded: Sequence[Case], data: Data) -> Table
             uncorrected.append(as_found[name] if case.part == "test" else case)
     uncorrected += [row.as_written for row in rows if not row.in_table]  # the deleted rows
     return TableUpdate(path, Path(data.root), list(by_name.values()), list(filter(None, uncorrected)), table)
+
+
+def _fold_count_of(written: list[Case], table: list[Case], wanted: int) -> int:
+    """How many folds the table was drawn with. If it has none, or too few patients to tell, the `wanted` number."""
+    count = 1 + max((case.fold for case in written if case.fold is not None), default=wanted - 1)
+    patients = min(len({case.group for case in cases if case.fold is not None}) for cases in (written, table))
+    return count if patients > count else max(count, wanted)
+
+
+def _report_other_folds(cases: list[Case], saved: list[Case], dataset: Dataset, data: Data) -> None:
+    if any(case.fold != row.fold for case, row in zip(cases, saved, strict=True)):
+        summary = (
+            f"The cases in use don't fill exactly {data.folds} of the folds in {data.cases}, so this run draws its "
+            "own. The table keeps its folds."
+        )
+        dataset.report("layout-guessed", "note", summary, advice="To have them drawn anew, empty its column fold.")
 
 
 def _read_if_it_fits(dataset: Dataset, data: Data) -> tuple[list[Case], list[Case], bool]:
@@ -211,6 +232,8 @@ def _read(path: Path, root: Path) -> tuple[list[Case], list[Case]]:
     table = [case for case in read_datalist(path, root, ()).cases if case.part != "unlabelled"]
     by_files = {_by_files(case): case for case in written}
     table = [_with_leading_zeros(case, by_files.get(_by_files(case), case)) for case in table]
+    if all(case.fold is None for case in table):  # an emptied column asks for new folds, and is no correction
+        written = [replace(case, fold=None) for case in written]
     for name, count in Counter(folded(case.name) for case in table).items():
         if count > 1:
             raise DataError("file-unreadable", path, f"{count} rows are called {name}. Give each case its own name.")

@@ -206,7 +206,7 @@ def _json_case(entry: Any, root: Path, part: Part | None) -> Case:
         part=part,
         patient=None if patient is None else str(patient),
         annotated=None if annotated is None else tuple(map(str, annotated)),
-        fold=fold_number(str(fields.get("fold"))),
+        fold=fold_number(str(fields.get("fold")), part),
         cells=fields,
     )
 
@@ -310,10 +310,11 @@ def cases_in_rows(rows: Sequence[dict[str, str]], root: Path) -> list[Case]:
 
 
 def is_standard_title(title: str) -> bool:
-    """Whether a column of this title has a meaning in a datalist, as opposed to being the user's own."""
+    """Whether a column of this title has a meaning in the table of cases, as opposed to being the user's own."""
     if role_of(title) == "name":  # beside the column case, one called ID is the user's
         return folded(title) == "case"
-    return bool(role_of(title) or _structure_in(title) or title == REFERENCE_TITLE or _image_columns([title], ()))
+    is_image = 1 in _image_columns(["image", title], ())  # beside the column image, one called ADC is the user's too
+    return bool(role_of(title) or _structure_in(title) or title == REFERENCE_TITLE or is_image)
 
 
 def _structure_in(title: str) -> str:
@@ -341,10 +342,15 @@ def _cases_in_table(found: Table, path: Path, root: Path, modality: Sequence[str
     if not table.rows:
         raise ValueError("it has no row under its header. List the cases, or remove it to use the folders.")
     _look_at_cells(table, len(titles), path, dataset)
+    image_titles = {titles[column] for column in places}
     for row in table.rows:
         if "annotated" in table.roles and any(row.cells[len(titles) :]):
             raise ValueError(f"line {row.line} has more cells than the header. Put its annotated classes in quotes.")
-        dataset.cases.append(replace(_row_case(row, table, root), cells=found.by_title(row)))
+        cells = {title: cell for title, cell in found.by_title(row).items() if title not in image_titles}
+        try:
+            dataset.cases.append(replace(_row_case(row, table, root), cells=cells))
+        except ValueError as error:
+            raise ValueError(f"line {row.line}: {error}") from error
     return dataset
 
 
@@ -429,7 +435,7 @@ def _row_case(row: Row, table: _CaseTable, root: Path) -> Case:
     if folded(written) == "unlabelled":
         part = "unlabelled"
     if written and part is None:
-        raise ValueError(f"line {row.line}: the split is {written!r}, not train, val or test")
+        raise ValueError(f"the split is {written!r}, not train, val or test")
     images = [row.cell(column) for column in table.images]
     label = table.cell(row, "label")
     structures = {
@@ -437,9 +443,9 @@ def _row_case(row: Row, table: _CaseTable, root: Path) -> Case:
     }
     is_held_back = part in ("test", "unlabelled")
     if not all(images[: 1 if is_held_back else None]) or not (label or structures or is_held_back):
-        raise ValueError(f"line {row.line}: an image or the label is empty. Fill it in, or delete the row.")
+        raise ValueError("an image or the label is empty. Fill it in, or delete the row.")
     if label and structures:
-        raise ValueError(f"line {row.line} has both a label and single structures' masks. Keep one of the two.")
+        raise ValueError("it has both a label and single structures' masks. Keep one of the two.")
     case = _listed_case(root, list(filter(None, images)), label)
     return replace(
         _drawn_on(case, whole_number(table.cell(row, "reference"))),
@@ -448,7 +454,7 @@ def _row_case(row: Row, table: _CaseTable, root: Path) -> Case:
         part=part,
         patient=table.cell(row, "patient") or None,
         annotated=annotated_in(table.cell(row, "annotated")),
-        fold=fold_number(table.cell(row, "fold")),
+        fold=fold_number(table.cell(row, "fold"), part),
     )
 
 

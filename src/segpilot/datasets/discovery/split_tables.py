@@ -45,7 +45,7 @@ class Placement:
     fold: int | None = None
     patient: str | None = None
     columns: dict[str, str] = field(default_factory=dict)
-    unknown_part: str = ""  # a word such as 'external', where a part should stand
+    unreadable: str = ""  # a cell such as 'external', where a part or a fold should stand
 
     @property
     def place(self) -> tuple[Part, int | None]:
@@ -218,9 +218,10 @@ def _follow(table: SplitTable, dataset: Dataset, folder: DataFolder) -> None:
     tests = sum(entry.part == "test" for entry in table.by_case.values())
     kept_out = f" It keeps {counted(tests, 'test case')} out of training and validation." if tests else ""
     dataset.findings.append(table.finding("note", f"gives the split.{kept_out}", root))
-    unknown = {name: entry.unknown_part for name, entry in table.by_case.items() if entry.unknown_part}
+    unknown = {name: entry.unreadable for name, entry in table.by_case.items() if entry.unreadable}
     if unknown:
-        says = f"has {listed(sorted(set(unknown.values())), 3)} for {listed(unknown, 3)}, and not train, val or test."
+        cells = listed(sorted(set(unknown.values())), 3)
+        says = f"has {cells} for {listed(unknown, 3)}, and not train, val, test or the number of a fold."
         cure = Cure("they should stay out", {"data": {"exclude": [*folder.config.data.exclude, *unknown]}})
         dataset.findings.append(table.finding("error", says, root, cures=[cure]))
     if unlisted and any(entry.part not in ("validation", "test") for entry in table.entries):
@@ -391,12 +392,16 @@ def _entries_beside_names(table: Table, index: CaseIndex) -> Iterator[list[Place
     for parts_column in part_columns or fold_columns[:1]:
         entries = []
         for row in rows:
-            entry = Placement(row.cell(names), part_in(row.cell(parts_column), True), fold_number(row.cell(folds)))
-            if part_columns and not entry.part:
-                entry = replace(entry, unknown_part=row.cell(parts_column))
-            if entry.part or entry.fold is not None or entry.unknown_part:
+            entry = Placement(row.cell(names), part_in(row.cell(parts_column), True))
+            try:
+                entry = replace(entry, fold=fold_number(row.cell(folds), entry.part))
+            except ValueError:
+                entry = replace(entry, unreadable=row.cell(folds))
+            if part_columns and not entry.part and row.cell(parts_column):
+                entry = replace(entry, unreadable=row.cell(parts_column))
+            if entry.part or entry.fold is not None or entry.unreadable:
                 entries.append(replace(entry, patient=row.cell(patients) or None, columns=table.by_title(row)))
-        yield entries
+        yield entries if any(entry.part or entry.fold is not None for entry in entries) else []
 
 
 def _fitness_as_names(column: int, header: Row, rows: list[Row], index: CaseIndex) -> tuple[int, int]:

@@ -152,10 +152,19 @@ def whole_number(text: str) -> int | None:
     return int(number[1]) if number else None
 
 
-def fold_number(text: str) -> int | None:
-    """The fold in '3' or 'fold_3'. None for anything else, and for the -1 of a case that always trains."""
+def fold_number(text: str, part: Part | None) -> int | None:
+    """The fold in '3' or 'fold_3'. Raises ValueError for text that may be a mistyped fold.
+
+    A case in no fold has an empty cell, -1, or the name of its `part`, such as 'test'.
+    """
+    if folded(text) in (*_NO_VALUE, "none") or (part and part_in(text, is_split_column=True) == part):
+        return None
     number = whole_number(re.sub(r"^fold[-_ ]?", "", folded(text)))
-    return number if number is not None and number >= 0 else None
+    if number is None:
+        raise ValueError(
+            f"the fold is {text!r:.60}, not a number. Correct it, or leave it empty for a case that always trains."
+        )
+    return number if number >= 0 else None
 
 
 def annotated_in(text: str) -> tuple[str, ...] | None:
