@@ -1,13 +1,14 @@
 """Data sets of pictures, and of folders of slices."""
 
 import itertools
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from builders import make_case, preflight, write_config
+from builders import alarms, make_case, preflight, write_config
 from datasets_builders import cases, layout_alarms, noted_files, only_alarm, write_layout
 from segpilot.config import load_config
 from segpilot.datasets.discovery.layouts import read_dataset
@@ -52,9 +53,90 @@ def test_a_few_pictures_that_show_no_order_are_never_silently_a_stack(is_numbere
         save_picture(files[1], label)
         rows.append(",".join(files))
     if not is_numbered_on:
-        assert "slices of one scan" in only_alarm("layout-guessed").message
+        assert len(cases(**only_alarm("layout-guessed").cures[1].fix)) == 8
         Path("data/list.csv").write_text("\n".join(rows))
     assert len(cases()) == 8 and not layout_alarms()
+
+
+def write_discs(pattern, centres):
+    """A picture and a mask for each centre. The pattern takes images or labels, and the centre's key."""
+    random = np.random.default_rng(0)
+    rows, columns = np.indices((40, 80))
+    for key, (row, column) in centres.items():
+        disc = np.hypot(rows - row, columns - column) < 9
+        save_picture(pattern.format("images", *key), 150 * disc + random.integers(1, 30, disc.shape))
+        save_picture(pattern.format("labels", *key), disc * (1 + (rows > row)))
+
+
+@pytest.mark.parametrize("batches", [1, 3])
+@pytest.mark.parametrize("are_slices", [True, False])
+def test_pictures_that_are_only_similar_to_their_neighbours_get_a_question(are_slices, batches):
+    random = np.random.default_rng(0)
+    centres = {}
+    for batch, number in itertools.product(range(1, 1 + batches), range(18)):
+        of_one_patient = (20 + random.normal(), 15 + 25 * (number // 6) + random.normal())
+        centres[batch, number] = (15 + batch, 15 + 2 * number) if are_slices else of_one_patient
+    write_discs("{}/batch{}/{}.png", centres)
+    if are_slices:
+        assert len(cases()) == batches and not layout_alarms(data={"fold": "all"})
+        return
+    question = only_alarm("layout-guessed")
+    assert question.severity == "error" and all(cure.by_hand for cure in question.cures)
+    assert [len(cases(**cure.fix)) for cure in question.cures] == [batches, 18 * batches]
+    assert not any(layout_alarms(data=cure.fix["data"] | {"fold": "all"}) for cure in question.cures)
+
+
+def patients_question(**changes):
+    return alarms(preflight(**changes)).get("patient-unclear")
+
+
+def write_slices(name, patients, slices):
+    """Each patient's disc lies elsewhere, and moves a little from slice to slice."""
+    places = np.random.default_rng(0).permutation(len(patients))
+    random = np.random.default_rng(1)
+    rows, columns = np.indices((40, 80))
+    for (patient, place), z in itertools.product(zip(patients, places, strict=True), range(slices)):
+        disc = np.hypot(rows - 12 - 16 * (place % 2), columns - 10 - 9 * place - 1.5 * z) < 9
+        file = name.format(patient=patient, z=z, number=100 * place + z)
+        save_picture(f"images/{file}.png", 100 * disc + 40 + rows + random.integers(0, 5, disc.shape))
+        save_picture(f"labels/{file}.png", disc * (1 + rows % 2))
+
+
+@pytest.mark.parametrize(
+    ("name", "patients", "slices"),
+    [
+        ("slice{z}_pat{patient}", range(6), 6),
+        ("slice{z}_pat{patient}", range(6), 3),
+        ("E{z}K{patient}", range(5), 8),
+        ("{z}-{patient}", ["ada", "bo", "cy", "di", "ed"], 7),
+        ("{patient}_z{z}", ["ada", "bo", "cy"], 12),
+        ("z{z}_{patient}", ["ada", "bo"], 12),
+        ("{patient}/{number}", ["ada", "bo", "cy"], 12),
+    ],
+)
+def test_where_another_part_of_the_names_may_be_the_patient_one_line_settles_it(name, patients, slices):
+    write_slices(name, patients, slices)
+    question = patients_question()
+    assert question.severity == "error" and all(cure.by_hand for cure in question.cures)
+    grouped, as_guessed = (cure.fix for cure in question.cures)
+    assert not patients_question(**grouped) and not patients_question(**as_guessed)
+    groups = Counter(case.patient for case in cases(**grouped).values())
+    assert list(groups.values()) == [slices] * len(patients)
+
+
+def test_patients_that_the_pixels_confirm_get_no_question():
+    write_slices("pat{patient}_slice{z}", range(6), 6)
+    assert not patients_question()
+
+
+def test_a_few_kinds_of_unrelated_pictures_get_no_question():
+    write_slices("{patient}_{z}", ["benign", "malignant"], 14)
+    random = np.random.default_rng(0)
+    for kind in "benign", "malignant":
+        files = sorted(Path("data/images").glob(f"{kind}*"))
+        for file, content in zip(random.permutation(files), [file.read_bytes() for file in files], strict=True):
+            file.write_bytes(content)
+    assert not patients_question()
 
 
 def test_loose_slices_of_one_scan_stay_on_one_side():

@@ -1,7 +1,8 @@
 """Which cases are scans of one patient: by `data.group`, by what the data set declares, or by their names' structure.
 
 A guess from the names keeps cases together in a drawn split, which does no harm as long as enough groups remain.
-So the guess looks at how the names are built, and never at what their words mean.
+So the guess looks at how the names are built, and never at what their words mean. Where the names fit two
+readings, preflight/rules/patients.py looks at the scans, and asks unless they confirm the guess.
 """
 
 import re
@@ -10,6 +11,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from string import digits
 
 from segpilot.config.schema import Data
 from segpilot.datasets.cases import Case
@@ -62,13 +64,38 @@ def with_patients(cases: Sequence[Case], data: Data) -> list[Case]:
     ]
 
 
+def other_readings(cases: Sequence[Case], root: Path) -> dict[str, Grouping]:
+    """Each folder and each word of the names that could stand for the patient, under the data.group that chooses it."""
+    names = {case.name: case.name for case in cases}
+    paths = {case.name: shown(case.images[0], root) for case in cases}
+    marks = re.escape("".join(sorted({mark for name in names for mark in name if not mark.isalnum()})))
+    letters = Counter(word.rstrip(digits) for name in names for word in set(_NUMBERED.findall(name)))
+    patterns = [(rf"({word}\d+)", names) for word, _ in letters.most_common(MOST_PIECES)]  # pat7
+    for place in range(MOST_PIECES if marks else 0):
+        patterns.append((f"^(?:[^{marks}]+[{marks}]+){{{place}}}([^{marks}]+)", names))
+    depth = min(path.count("/") for path in paths.values())
+    patterns += [(f"^((?:[^/]*/){{{count}}})", paths) for count in range(1, depth + 1)]
+
+    readings = {}
+    for pattern, texts in patterns:
+        found = {name: re.search(pattern, text) for name, text in texts.items()}
+        patients = {name: match[1] for name, match in found.items() if match and not _is_in_a_date(match)}
+        if 2 * len(patients) > len(cases) and 1 < _group_count(patients) < len(patients):
+            readings[pattern if all(found.values()) else f".*?{pattern}|.+"] = patients
+    return readings
+
+
+def _is_in_a_date(word: re.Match[str]) -> bool:
+    return any(date.start() <= word.start(1) < date.end() for date in _DATE.finditer(word.string))
+
+
 def _guess(cases: Sequence[Case], root: Path) -> Grouping:
     """The widest grouping that leaves enough groups: a patient's slices of two days stay together, too."""
     if not cases:
         return {}
     words = {case.name: _words(case.name) for case in cases}
     are_slices = _is_flat(cases[0])
-    by_start = [grouping for grouping in _by_start(cases, words, root) if _may_be_patients(grouping, are_slices)]
+    by_start = [grouping for grouping in _by_start(cases, words, root) if may_be_patients(grouping, are_slices)]
     groupings = sorted(by_start, key=_group_count, reverse=True)
     held_out = {case.name for case in cases if case.part in ("validation", "test")}  # val_7 isn't train_7's patient
     for found in _by_later_word({name: own for name, own in words.items() if name not in held_out}):
@@ -153,7 +180,7 @@ def _with_several_cases(grouping: Grouping) -> int:
     return sum(size > 1 for size in Counter(grouping.values()).values())
 
 
-def _may_be_patients(grouping: Grouping, are_slices: bool) -> bool:
+def may_be_patients(grouping: Grouping, are_slices: bool) -> bool:
     """Patients are many, with few scans each. A few large groups are more likely sites, unless the cases are slices."""
     sizes = Counter(grouping.values())
     count, largest = len(sizes), max(sizes.values())

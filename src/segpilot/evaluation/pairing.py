@@ -162,7 +162,7 @@ def _refuse_several(names: Sequence[Name]) -> None:
 
 def _masks_in(root: Path, dicom_labels: list[Path], config: Config) -> tuple[dict[Name, Case], list[Path]]:
     files = list(dicom_labels)
-    for volume in find_volumes(root):
+    for volume in find_volumes(root, config.data.stacks):
         holds_dicom_labels = volume.is_dir() and all(map(is_dicom_label, filter(is_dicom, files_in(volume))))
         if volume != root and volume.parent != root / "probabilities" and not holds_dicom_labels:
             files.append(volume)

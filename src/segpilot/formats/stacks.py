@@ -14,10 +14,12 @@ from segpilot.formats.pictures import Picture, numbered_slices, slice_files
 
 MOST_ROLES = 3  # so many sibling folders may be images, masks and edges; more are cases
 FOLDERS_SAMPLED = 6
+PICTURES_SAMPLED = 25  # at most, spread evenly over a folder
 PAIRS_SAMPLED = 6  # of neighbouring pictures, in each folder
 FEW_PICTURES = 12  # fewer in a folder may look like slices by chance
 THUMBNAIL_SIDE = 16
 UNRELATED = 0.75  # pictures are no slices if neighbours differ by this share of what distant ones differ by
+IN_ORDER = 0.85  # in a stack, at least this share of the pictures lies between its two neighbours
 LEAST_DIFFERENCE = 0.2  # in standard deviations of the pixels. Pictures that differ by less show no order either way
 
 
@@ -31,9 +33,32 @@ def case_folders(folders: list[Path], root: Path) -> list[Path]:
 
 
 def are_surely_stacks(folders: list[Path]) -> bool:
-    """Whether both the numbers and the pixels of the pictures in these `case_folders` are those of slices."""
-    is_numbered_like_slices = _have_many_pictures(folders) and not _are_numbered_on(folders)
-    return is_numbered_like_slices and _difference_in_sample(folders) is not None
+    """Whether nearly every picture in these folders looks like a step from the one before it to the one after it.
+
+    That holds for slices. In a collection, it holds for a third of the pictures, or for more if similar ones adjoin.
+    """
+    lies_between = []
+    for folder in _sample(folders):
+        files = slice_files(folder)
+        thumbnails = []
+        for file in files[:: len(files) // PICTURES_SAMPLED + 1]:
+            try:
+                thumbnails.append(_thumbnail(_grey(file)))
+            except DataError:
+                return True  # the question can wait until the damaged file is replaced
+        for before, picture, after in zip(thumbnails, thumbnails[1:], thumbnails[2:], strict=False):
+            step = max(np.std(picture - before), np.std(after - picture))
+            if step > 0:
+                lies_between.append(np.std(after - before) > step)
+    return len(lies_between) >= FEW_PICTURES - 2 and bool(np.mean(lies_between) >= IN_ORDER)
+
+
+def _sample(folders: list[Path]) -> list[Path]:
+    return sorted(folders)[:: len(folders) // FOLDERS_SAMPLED + 1]
+
+
+def _grey(file: Path) -> np.ndarray:
+    return Picture(file).read().mean(axis=(2, 3))
 
 
 def _have_many_pictures(folders: list[Path]) -> bool:
@@ -66,21 +91,20 @@ def _named_like_cases(folders: list[Path], root: Path) -> list[Path]:
 
 
 def _difference_in_sample(folders: list[Path]) -> float | None:
-    sampled = sorted(folders)[:: len(folders) // FOLDERS_SAMPLED + 1]
-    shares = [share for folder in sampled if (share := _difference_of_neighbours(folder)) is not None]
+    shares = [share for folder in _sample(folders) if (share := _difference_of_neighbours(folder)) is not None]
     return float(np.mean(shares)) if shares else None
 
 
 def _difference_of_neighbours(folder: Path) -> float | None:
     """How much neighbouring pictures differ, as a share of how much distant ones do. None if they don't tell."""
     files = slice_files(folder)
-    gap = len(files) // 25 + 1  # in a large collection, direct neighbours are often of one patient
+    gap = len(files) // PICTURES_SAMPLED + 1  # in a large collection, direct neighbours are often of one patient
     starts = np.linspace(0, len(files) - 1 - gap, PAIRS_SAMPLED).astype(int).tolist()
     neighbours = {(start, start + gap) for start in starts}
     places = sorted({place for pair in neighbours for place in pair})
     distant = [(first, second) for first, second in itertools.combinations(places, 2) if second - first > gap]
     try:
-        pictures = {place: Picture(files[place]).read().mean(axis=(2, 3)) for place in places}
+        pictures = {place: _grey(files[place]) for place in places}
     except DataError:
         return None  # a damaged slice is reported when the stack is read
     if not distant or min(min(picture.shape) for picture in pictures.values()) < 2:

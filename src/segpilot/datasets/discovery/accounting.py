@@ -47,7 +47,8 @@ def list_folder(config: Config) -> DataFolder:
             ours[folder] = found
         else:
             files += found
-    volumes = [path for path in find_volumes(root) if path.parent not in ours or Name.of(path, root).is_label]
+    volumes = find_volumes(root, config.data.stacks)
+    volumes = [path for path in volumes if path.parent not in ours or Name.of(path, root).is_label]
     return DataFolder(root, config, volumes, files, [file for found in ours.values() for file in found])
 
 

@@ -34,7 +34,8 @@ def read_folders(folder: DataFolder) -> Dataset:
     by_structure = _masks_are_structures(groups, folder, dataset)
     dataset.cases = [_case(group, channels, by_structure) for group in groups]
     _report_second_masks(groups, folder, dataset)
-    _report_doubtful_stacks(dataset)
+    if folder.config.data.stacks is None:
+        _ask_about_stacks(dataset)
     return dataset
 
 
@@ -177,15 +178,15 @@ def _report_second_masks(groups: list[Group], folder: DataFolder, dataset: Datas
         dataset.report("layout-guessed", "error", summary, second_masks, advice)
 
 
-def _report_doubtful_stacks(dataset: Dataset) -> None:
+def _ask_about_stacks(dataset: Dataset) -> None:
     stacks = [case.images[0] for case in dataset.cases if case.images[0].is_dir() and is_picture(case.images[0])]
     if stacks and not are_surely_stacks(stacks):
-        summary = "Each folder of numbered pictures is read as the slices of one scan, but that is not certain."
-        advice = (
-            "If they are slices, add layout-guessed to preflight.accept. If each picture is a case, list them in a "
-            "CSV file in data.root, with the columns image and label."
-        )
-        dataset.report("layout-guessed", "warning", summary, stacks, advice)
+        summary = "Some folders hold numbered pictures, and the pixels don't tell whether these are slices."
+        cures = [
+            Cure("each folder holds the slices of one scan", {"data": {"stacks": True}}, by_hand=True),
+            Cure("each picture is a case of its own", {"data": {"stacks": False}}, by_hand=True),
+        ]
+        dataset.report("layout-guessed", "error", summary, stacks, cures=cures)
 
 
 def _with_approved_masks(groups: list[Group], dataset: Dataset) -> list[Group]:

@@ -76,7 +76,7 @@ def find_scans(
         config: Its `data` section says how many channels a scan has, and what they are called.
         channel_names: The words that marked each channel's file in training.
         skip: The folder for the masks, which is not searched.
-        stacks: Whether a folder of numbered pictures is one scan. By default, its name decides.
+        stacks: Whether a folder of numbered pictures is one scan. By default, its name and its pixels decide.
 
     Example:
         for case in find_scans([Path("new_scans")], config).cases:
