@@ -12,6 +12,7 @@ import segpilot
 from builders import read_json, write_config
 from evaluation_builders import line, old_run, save_pairs, scores_of, write_run
 from segpilot.commands.compare.config_differences import ConfigDifference
+from segpilot.files import write_json
 
 DICE = {f"case{number}": (0.3 + number / 20, 0.5) for number in range(10)}
 
@@ -218,3 +219,22 @@ def test_lists_of_transforms_are_shown_by_name_unless_only_their_arguments_diffe
     ]
     first, second = ConfigDifference("augment", [[flip], [flip | {"prob": 1}]]).texts
     assert '"prob": 0.5' in first and '"prob": 1' in second
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "said"),
+    [
+        ({"source_xxh3": "1" * 32}, {"source_xxh3": "1" * 32, "git_commit": "b" * 40}, None),
+        ({"source_xxh3": "1" * 32}, {"source_xxh3": "2" * 32}, "(git commit aaaaaaaa, source digest 22222222, monai"),
+        ({}, {"git_commit": "a" * 40 + "-dirty"}, "second (git commit aaaaaaaa with edits, monai 1.6.2)"),
+        ({"git_commit": None}, {"git_commit": None, "versions": {"monai": "1.7"}}, "second (monai 1.7)"),
+    ],
+)
+def test_runs_of_different_code_are_named_and_are_no_seeds_of_one_setting(first, second, said):
+    for seed, (run, launch) in enumerate({"first": first, "second": second}.items()):
+        write_run(run, with_gain(seed / 10), seed=seed)
+        usual = {"git_commit": "a" * 40, "versions": {"monai": "1.6.2"}}
+        write_json(Path(run, "launches/from_step_0.json"), usual | launch)
+    comparison = segpilot.compare("first", "second")
+    assert len(comparison.settings) == (2 if said else 1)
+    assert [said in warning for warning in comparison.warnings] == [True] * bool(said)

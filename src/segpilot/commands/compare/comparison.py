@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
+from segpilot.commands.compare.code import code_warnings, read_code
 from segpilot.commands.compare.config_differences import (
     ConfigDifference,
     config_differences,
@@ -174,6 +175,7 @@ def compare_runs(paths: Sequence[Path]) -> Comparison:
     runs = [str(path) for path in paths]
     scores = [read_scores(path) for path in paths]
     configs = [read_flat_config(path) for path in paths]
+    codes = [read_code(path) for path in paths]
     warnings: list[str] = []
     cases = _shared_cases(runs, scores, warnings)
     classes = _shared_rows(runs, cases, "classes", warnings)
@@ -189,12 +191,13 @@ def compare_runs(paths: Sequence[Path]) -> Comparison:
     without_config = [run for run, config in zip(runs, configs, strict=True) if not config]
     if without_config:
         warnings.append(f"The configs are not compared, since there is no config.yaml for {listed(without_config)}.")
+    warnings += code_warnings(runs, codes)
 
     patients = []
     for in_each_run in zip(*cases, strict=True):
         patients.append(next((case.patient for case in in_each_run if case.patient), in_each_run[0].name))
     bootstrap = Bootstrap(patients)
-    groups = seed_groups(configs)
+    groups = seed_groups(configs, codes)
 
     settings = []
     tables = [

@@ -8,6 +8,7 @@ from json import dumps
 from pathlib import Path
 from typing import Any
 
+from segpilot.commands.compare.code import Code
 from segpilot.config import load_config
 from segpilot.config.changes import flattened
 from segpilot.evaluation.runs import run_folders
@@ -66,11 +67,11 @@ def config_differences(configs: Sequence[FlatConfig]) -> list[ConfigDifference]:
     return differences
 
 
-def seed_groups(configs: Sequence[FlatConfig]) -> list[list[int]]:
+def seed_groups(configs: Sequence[FlatConfig], codes: Sequence[frozenset[Code]]) -> list[list[int]]:
     """Group the runs that differ only in their seed, by index. Two runs with the same seed are never grouped."""
     groups: list[tuple[FlatConfig, dict[str, int]]] = []
     for index, config in enumerate(configs):
-        setting = config and _setting_in(config)
+        setting = config and _setting_in(config) | {"code": codes[index]}
         seed = str(config.get("seed"))
         alike = [by_seed for other, by_seed in groups if setting and other == setting and seed not in by_seed]
         if alike:
