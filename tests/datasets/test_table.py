@@ -289,6 +289,7 @@ def test_a_column_named_like_a_sequence_is_the_users(ten, title):
     assert cases(data={"columns": [title]})["c3"].columns == {title: 0.35}
     write_layout(["images/c#"], "labels/c#", [10])
     assert save_table()["c3"][title] == "0.35"
+    assert {len(case.images) for case in read_datalist(TABLE, Path("data"), [title.split()[-1]]).cases} == {1}
 
 
 def test_a_datalists_columns_of_channels_are_not_repeated():

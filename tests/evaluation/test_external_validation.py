@@ -10,7 +10,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import segpilot
-from builders import AFFINE, read_json, save, write_config
+from builders import AFFINE, read_json, save, voxels, write_config, write_dataset
 from evaluation_builders import line, save_pairs, scores_of, write_run
 from segpilot.commands.evaluate.figures import _draw_plane
 from segpilot.evaluation.agreement import Agreement, intraclass_correlation
@@ -137,6 +137,19 @@ def test_a_comparison_without_masks_gets_only_its_plots(cli):
     runs = [write_run(run, scores_of({"a": (0.5, 0.5)})) for run in "xy"]
     assert "No case is drawn" in cli("compare", *runs, "--figures", "paper")
     assert Path("paper/mean_dice.png").exists() and not Path("paper/best.png").exists()
+
+
+def test_a_comparison_draws_one_case_under_each_setting(monkeypatch):
+    write_dataset("data")
+    truth = voxels("data/labelsTr/case3.nii.gz")
+    for run, mask, dice in ("x", truth, 1.0), ("y", 0 * truth, 0.0):
+        write_run(run, scores_of({"case3": (dice, dice)}), optimizer={"lr": 0.1 + dice})
+        save(f"{run}/validation/case3.nii.gz", mask)
+    written = {}
+    monkeypatch.setattr("segpilot.commands.compare.figures.write_figures", lambda figures, _: written.update(figures))
+    segpilot.compare("x", "y", figures="paper")
+    outlines = {panel.get_ylabel(): len(panel.collections) for panel in written["worst"].axes if panel.get_ylabel()}
+    assert outlines == {"ground truth": 1, "x\nDice 1.000": 1, "y\nDice 0.000": 0}
 
 
 def test_a_slope_through_thick_slices_is_drawn_without_steps():

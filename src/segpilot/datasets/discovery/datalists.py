@@ -359,6 +359,7 @@ def _image_columns(titles: Sequence[str], modality: Sequence[str]) -> dict[int, 
     exact_names = [joined(name) for name in modality]
     keys = [channel_key(name) for name in modality]
     places = {}
+    by_name = {}
     by_other_name = {}
     sequences = {}
     for column, title in enumerate(titles):
@@ -366,7 +367,7 @@ def _image_columns(titles: Sequence[str], modality: Sequence[str]) -> dict[int, 
         is_image = bool(words) and role_of(words[0]) == "image"
         name = "_".join(words[1:] if is_image else words)
         if exact_names.count(name) == 1:
-            places[column] = exact_names.index(name)
+            by_name[column] = exact_names.index(name)
         elif is_image and name.isdecimal():
             places[column] = int(name)
         elif is_image and not name:
@@ -375,6 +376,8 @@ def _image_columns(titles: Sequence[str], modality: Sequence[str]) -> dict[int, 
             by_other_name[column] = keys.index(channel_key(name))
         elif is_sequence(name):
             sequences[column] = column
+    if len(places) < len(modality):  # beside an image column for each channel, a column called ADC is the user's
+        places |= by_name
     if len(places) < len(modality):
         places |= {column: place for column, place in by_other_name.items() if place not in places.values()}
     return places or sequences

@@ -228,7 +228,7 @@ def _unlabelled_cases(dataset: Dataset, folder: DataFolder) -> list[Case]:
         literal = on_disk(place, written)
         paths = paths or ([literal] if literal.exists() else sorted(map(Path, glob.glob(pattern, recursive=True))))
     paths = [path for path in paths if path.is_dir() or ending(path) or is_dicom(path)]
-    scans = find_scans(paths, folder.config, dataset.channels)
+    scans = find_scans(paths, folder.config, dataset.channels, stacks=folder.config.data.stacks)
     for file, cause in scans.refused.items():
         raise DataError("file-unreadable", file, f"data.unlabelled names it, but {cause}")
     known = {os.path.realpath(file) for case in dataset.cases for file in case.files}
