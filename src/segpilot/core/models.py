@@ -5,12 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-import monai.transforms
 import torch
 
-from segpilot import components
 from segpilot.config import Config, load_config
 from segpilot.config.loading import make_config
 from segpilot.config.resolver import mirrored_axes
@@ -23,17 +20,14 @@ from segpilot.fine_tuning.source import Pretrained
 from segpilot.formats.label_map import LabelMap
 from segpilot.inference import probe
 from segpilot.inference.engines import load_on_openvino
+from segpilot.inference.trust import refuse_imports
 from segpilot.preflight.fingerprint import Fingerprint
 from segpilot.runtime.checkpoints import Checkpoint, read_checkpoint
 from segpilot.runtime.devices import Runtime
 from segpilot.runtime.postprocessing import keep_rules, size_limits
 from segpilot.runtime.weights import load_exactly
-from segpilot.text import listed
 
 log = logging.getLogger(__name__)
-
-# MONAI's other transforms can write files, or import what their arguments name.
-_HARMLESS_MODULES = ("monai.transforms.intensity", "monai.transforms.post")
 
 
 @dataclass(frozen=True)
@@ -141,25 +135,3 @@ def _describing_config(checkpoint: Checkpoint, given: str | Path | Config, overr
     if config.preprocess.spacing is None:
         raise ConfigError(f"preprocess.spacing: give the spacing that {checkpoint.path} was trained at.")
     return with_patch_merging(config, Pretrained(checkpoint))
-
-
-def refuse_imports(checkpoint: Path, settings: dict[str, Any]) -> None:
-    """Raise if predicting would import the user's code. It never imports a loss, a callback or an augmentation."""
-    network = settings["model"]["name"]
-    steps = [step["name"] for key in ("before", "extra") for step in settings["preprocess"].get(key, [])]
-    imported = [network] if components.is_import_path(network) else []
-    imported += [name for name in steps if not _is_harmless_transform(name)]
-    if settings.get("predictor"):
-        imported.append(settings["predictor"]["name"])
-    if imported:
-        raise ConfigError(
-            f"{checkpoint} would run {listed(imported)}. If you trust it, add --trust-imports, or in Python "
-            "trust_imports=True."
-        )
-
-
-def _is_harmless_transform(name: str) -> bool:
-    if components.is_import_path(name):
-        return False
-    transform = components.find("preprocess.extra", name, monai.transforms)
-    return transform.__module__.startswith(_HARMLESS_MODULES)

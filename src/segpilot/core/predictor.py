@@ -23,7 +23,7 @@ from segpilot.core.models import Model, load_model
 from segpilot.core.preprocessing import Preprocessed, preprocess_case
 from segpilot.datasets.cases import Case
 from segpilot.datasets.reading import reference_of
-from segpilot.errors import ConfigError, explaining_file_errors
+from segpilot.errors import explaining_file_errors
 from segpilot.formats.grid import Resampling
 from segpilot.formats.volume import Volume
 from segpilot.inference import streaming
@@ -35,6 +35,7 @@ from segpilot.inference.prediction import (
     Scan,
     as_paths,
     background_maps,
+    check_size,
     inspect_scan,
     open_scan,
     time_frames,
@@ -164,7 +165,14 @@ class Predictor:
         return build_predictor([load_model(path, config, overrides, trust_imports) for path in paths], cls)
 
     @explaining_file_errors()
-    def predict(self, scan: Scan, affine: Any = None, probabilities: bool = False, check: bool = True) -> Prediction:
+    def predict(
+        self,
+        scan: Scan,
+        affine: Any = None,
+        probabilities: bool = False,
+        check: bool = True,
+        max_voxels: int | None = None,
+    ) -> Prediction:
         """Segment one scan.
 
         Args:
@@ -173,12 +181,16 @@ class Predictor:
             affine: For an array, the 4 x 4 matrix from its voxel indices to RAS millimetres.
             probabilities: Keep each class's probability too, which takes 4 bytes a voxel and class.
             check: Refuse a faulty scan, and warn of one that is unlike the training data.
+            max_voxels: Refuse a larger scan by its header, before its voxels are read.
         """
-        return self.segment(self.prepare(scan, affine, check), probabilities)
+        return self.segment(self.prepare(scan, affine, check, max_voxels), probabilities)
 
-    def prepare(self, scan: Scan, affine: Any = None, check: bool = True) -> PreparedScan:
+    def prepare(
+        self, scan: Scan, affine: Any = None, check: bool = True, max_voxels: int | None = None
+    ) -> PreparedScan:
         """The first half of `predict`: read, check and preprocess. A thread can do it while the network works."""
         case, volumes = open_scan(scan, affine, self.models[0])
+        check_size(volumes, self.models, max_voxels)
         frames = []
         for number, channels in enumerate(time_frames(volumes, self.config)):
             frame = self._prepare(case, list(channels), check)
@@ -256,9 +268,7 @@ def build_predictor(models: Sequence[Model], asked_for: type[Predictor] = Predic
     named = models[0].config.predictor if models else None
     if named is None:
         return asked_for(models)
-    factory = components.find("predictor.name", named.name)
-    if not isinstance(factory, type) or not issubclass(factory, Predictor):
-        raise ConfigError(f"predictor.name: {named.name} is not a subclass of segpilot.Predictor.")
+    factory = components.find_subclass("predictor.name", named.name, Predictor)
     if not issubclass(factory, asked_for):
         return asked_for(models)
     return components.build("predictor", factory, named.arguments, {}, models)

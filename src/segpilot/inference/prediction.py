@@ -1,6 +1,7 @@
 """What goes into the Predictor and what comes out: a scan that is opened and checked, and its mask."""
 
 import logging
+import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,11 +17,12 @@ from segpilot.datasets.cases import Case
 from segpilot.datasets.discovery.accounting import holds_predictions
 from segpilot.datasets.discovery.names import case_name
 from segpilot.datasets.discovery.scans import Scans, find_scans, in_training_order
-from segpilot.datasets.reading import open_image
+from segpilot.datasets.reading import Resampled, open_image
 from segpilot.errors import ConfigError, DataError, SegpilotError, explaining_file_errors
 from segpilot.formats.checkpoint import DIGEST_LENGTH
 from segpilot.formats.colours import colour
 from segpilot.formats.digests import Store
+from segpilot.formats.grid import Resampling
 from segpilot.formats.provenance import Provenance, is_uncorrected_prediction, read_provenance, write_with_provenance
 from segpilot.formats.readers import is_dicom, open_volume, volume_files
 from segpilot.formats.volume import ArrayVolume, Mask, MaskClass, Volume
@@ -226,6 +228,20 @@ def as_paths(given: Any, argument: str) -> list[Path]:
         if not isinstance(entry, str | os.PathLike):
             raise ConfigError(f"{argument}: expected a path or a list of paths, but got a {type(entry).__name__}.")
     return [entry if isinstance(entry, Path) else Path(entry) for entry in entries]
+
+
+def check_size(volumes: Sequence[Volume], models: Sequence["Model"], max_voxels: int | None) -> None:
+    """Raise if the scan has more voxels than this in all its channels, as it is stored or as a network would see it."""
+    if max_voxels is None:
+        return
+    files = [volume.source if isinstance(volume, Resampled) else volume for volume in volumes]
+    grid = volumes[0].grid
+    grids = [grid, *(Resampling.plan(grid, model.config.preprocess).target for model in models)]
+    counts = [sum(volume.channels for volume in volumes) * math.prod(each.shape) for each in grids]
+    count = max(*counts, sum(file.channels * math.prod(file.grid.shape) for file in files))
+    if count > max_voxels:
+        cause = f"it has {count:,} voxels, as stored or at the model's voxel size, and the limit is {max_voxels:,}"
+        raise DataError("volume-too-large", volumes[0].path, f"{cause}. Crop it, or check the voxel size in its header")
 
 
 def time_frames(volumes: Sequence[Volume], config: Config) -> list[tuple[Volume, ...]]:

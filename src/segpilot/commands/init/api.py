@@ -141,7 +141,7 @@ def _check_output(path: Path) -> None:
 def _check_weights(weights: str, trust_imports: bool) -> None:
     settings = read_for_planning(weights).settings
     if not trust_imports:
-        from segpilot.core.models import refuse_imports
+        from segpilot.inference.trust import refuse_imports
 
         refuse_imports(Path(weights), settings)
 
