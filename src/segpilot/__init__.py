@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from segpilot.commands.export.api import export_model
     from segpilot.commands.init.api import plan
     from segpilot.commands.predict.api import predict
+    from segpilot.commands.reports.pictures import draw_slices
     from segpilot.commands.train.api import train
     from segpilot.core.callbacks import Callback
     from segpilot.core.predictor import Predictor
@@ -32,6 +33,7 @@ _MODULE_OF = {
     "audit": "segpilot.commands.audit.api",
     "compare": "segpilot.commands.compare.api",
     "cross_validate": "segpilot.commands.cross_validate.api",
+    "draw_slices": "segpilot.commands.reports.pictures",
     "evaluate": "segpilot.commands.evaluate.api",
     "export_model": "segpilot.commands.export.api",
     "plan": "segpilot.commands.init.api",
@@ -47,6 +49,7 @@ __all__ = [
     "audit",
     "compare",
     "cross_validate",
+    "draw_slices",
     "evaluate",
     "export_model",
     "plan",

@@ -23,6 +23,7 @@ from segpilot.config import load_config
 from segpilot.datasets.cases import Case
 from segpilot.formats.colours import colour
 from segpilot.formats.grid import Grid
+from segpilot.formats.volume import ArrayVolume
 
 
 def test_names_stay_text_in_the_spreadsheet_and_the_page():
@@ -166,3 +167,33 @@ def test_a_time_series_is_drawn_at_its_first_frame_and_a_tiff_mask_on_its_placed
         assert "7&nbsp;pixels" in page and ("first frame" in page) == mask.startswith("cine")
         pictures.append(re.findall(r'src="(.*?)"', page))
     assert len(pictures[0]) == 3 and pictures[0] == pictures[1]
+
+
+def drawn_slices(classes, affine):
+    """What `draw_slices` makes of a black scan with this mask."""
+    scan = ArrayVolume(np.zeros(classes.shape), affine)
+    config = load_config(write_config())
+    return segpilot.draw_slices(SimpleNamespace(classes=classes, scan=scan, files=(), frames=(), config=config), 60)
+
+
+@pytest.mark.parametrize(
+    ("spacing", "plane", "letters", "size", "corner"),
+    [
+        ((1, 1, 1), "axial", "ALPR", (40, 60), (0, 0)),
+        ((2, 1, 5), "axial", "ALPR", (60, 45), (0, 0)),
+        ((1, 3, 2), "coronal", "SLIR", (60, 60), (-1, 0)),
+        ((4, 2, 3), "sagittal", "SPIA", (60, 30), (-1, 0)),
+    ],
+)
+def test_slices_are_the_thick_ones_with_their_aspect_in_any_axis_order(spacing, plane, letters, size, corner):
+    classes = np.zeros((20, 30, 10), np.int16)
+    classes[12:, 18:, :4] = 1  # right, anterior and inferior
+    stored = nib.Nifti1Image(classes, np.diag([*spacing, 1.0]))
+    for order in AXIS_ORDERS[::7]:
+        turned = stored.as_reoriented(order)
+        slices = drawn_slices(np.asarray(turned.dataobj), turned.affine)
+        assert (slices.plane, slices.letters) == (plane, letters)
+        assert len(slices.images) == {"sagittal": 20, "coronal": 30, "axial": 10}[plane]
+        image = Image.open(io.BytesIO(base64.b64decode(slices.images[slices.best][0].partition(",")[2])))
+        red = np.array(image)[..., 0].astype(int) - np.array(image)[..., 2] > 30
+        assert image.size == size and red[corner] and red.mean() < 0.25

@@ -14,6 +14,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from segpilot.commands.reports.pictures import css_colour
 from segpilot.files import write_text
 from segpilot.formats.colours import colour
 from segpilot.text import counted, listed
@@ -24,11 +25,6 @@ MOST_DOTS = 5000  # beyond them, a plot's dots become a bitmap within the SVG, w
 _SVG_SETTINGS: Any = {"svg.fonttype": "none", "svg.hashsalt": "segpilot"}  # real text, and no random ids
 
 Plots = dict[str, Figure]  # by title
-
-
-def _css_colour(number: int) -> str:
-    red, green, blue = colour(number)
-    return f"#{red:02x}{green:02x}{blue:02x}"
 
 
 def _figure(value: float | None, digits: int = 3) -> str:
@@ -60,7 +56,7 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
     undefined=jinja2.StrictUndefined,
 )
-_TEMPLATES.filters.update(colour=_css_colour, figure=_figure, amount=_amount, svg=_svg, counted=counted, listed=listed)
+_TEMPLATES.filters.update(colour=css_colour, figure=_figure, amount=_amount, svg=_svg, counted=counted, listed=listed)
 
 
 def write_page(path: Path, template: str, **content: Any) -> None:
@@ -87,6 +83,9 @@ def name_rows(axes: Axes, names: Sequence[str]) -> None:
     labels = [plot_label(name) for name in names[1:]]
     axes.set_yticks(range(1, len(names)), labels, parse_math=False, fontsize=9)
     axes.set_ylim(len(names) - 0.5, 0.5)
+    axes.grid(color="0.92")
+    axes.set_axisbelow(True)
+    axes.tick_params(labeltop=len(names) > 30)  # a tall plot's lower axis is off the screen
 
 
 def plot_label(name: str) -> str:

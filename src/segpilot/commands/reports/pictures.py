@@ -1,10 +1,10 @@
-"""Masks drawn over a scan, in three planes through one voxel, as a radiologist would see them."""
+"""Masks drawn over a scan, in three planes through one voxel or slice by slice, as a radiologist would see them."""
 
 import base64
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
@@ -14,6 +14,10 @@ from segpilot.datasets.cases import Case
 from segpilot.datasets.reading import open_image, read_channels, reference_of
 from segpilot.formats.colours import colour
 from segpilot.formats.grid import Box, Grid, oriented_axes
+from segpilot.formats.volume import Volume
+
+if TYPE_CHECKING:
+    from segpilot.inference.prediction import Prediction
 
 PIXELS = 320  # of a plane's longest side. A 2D picture, which is shown alone, gets twice as many
 FEWEST_PIXELS = 8
@@ -45,7 +49,11 @@ class ShownScan:
     @classmethod
     def read(cls, case: Case, config: Config, windows: bool = True) -> "ShownScan":
         """Every channel, through the config's windows unless `windows` is False. Raises DataError as reading does."""
-        volumes = open_image(case, config)
+        return cls.of(open_image(case, config), config, windows)
+
+    @classmethod
+    def of(cls, volumes: list[Volume], config: Config, windows: bool = True) -> "ShownScan":
+        """Like `read`, for files that are open already."""
         scan = reference_of(volumes)
         is_time_series = scan.time_step is not None and scan.channels > len(config.data.modality)
         if is_time_series:
@@ -110,9 +118,7 @@ def draw(
 
     `box` is the part of the scan to show, `mark` draws a ring around the voxel, and `pixels` is the longest side.
     """
-    planes = _planes(scan.grid, box, pixels)
-    if not scan.has_position:
-        planes = [replace(plane, name=_PLAIN_NAMES.get(plane.name, ""), letters="") for plane in planes]
+    planes = _planes(scan.grid, box, pixels, scan.has_position)
     rows = []
     for channel in scan.channels:
         name = channel.name if len(scan.channels) > 1 else ""
@@ -127,6 +133,54 @@ def draw(
     seen = {number for plane in planes for layer in layers for number in np.unique(plane.cut(layer.classes, spot))}
     legend = {number: name for number, name in enumerate(names) if number > 0 and number in seen}
     return Picture(rows, legend, scan.grid.is_flat, scan.is_time_series)
+
+
+@dataclass(frozen=True)
+class Slices:
+    """Every slice of a scan with its mask on it, for a page to scroll through."""
+
+    images: list[list[str]]  # for each slice and each channel, the `src` of an HTML image
+    channels: list[str]  # their names
+    plane: str  # such as "axial". It is empty for a 2D picture
+    letters: str  # the directions at the top, right, bottom and left. It is empty if the header gives none
+    best: int  # the index of a slice that shows much of each structure
+    colours: dict[str, str]  # by the structure's name, as CSS
+
+
+def draw_slices(prediction: "Prediction", pixels: int = 512) -> Slices:
+    """Draw the thick slices of a scan, or else its axial ones. Of a time series, the first frame is drawn.
+
+    Args:
+        prediction: The result of `Predictor.predict`. Its scan is read again.
+        pixels: The length of an image's longer side. A 2D picture gets twice as many.
+    """
+    config = prediction.config
+    if prediction.files:
+        scan = ShownScan.read(Case(prediction.name, prediction.files), config)
+    else:
+        scan = ShownScan.of([prediction.scan], config)
+    layer = Layer("", prediction.classes[..., 0] if prediction.frames else prediction.classes)
+    slice_axis, _ = oriented_axes(scan.grid, "slices-last")[-1]
+    one_slice = [(0, 1 if axis == slice_axis else length) for axis, length in enumerate(scan.grid.shape)]
+    planes = _planes(scan.grid, one_slice, pixels, scan.has_position)
+    plane = next(plane for plane in planes if slice_axis not in (plane.down.axis, plane.across.axis))
+    plane = replace(plane, line_width=1 if scan.grid.is_flat else 2)
+
+    channels = []
+    for channel in scan.channels:  # all slices share one window, or the brightness would flicker
+        assert channel.values is not None
+        channels.append(replace(channel, window=channel.window or _window_of(channel.values)))
+    images = []
+    for index in range(scan.grid.shape[slice_axis]):
+        images.append([_as_uri(plane.drawn([index] * 3, channel, layer, mark=False)) for channel in channels])
+    return Slices(
+        images=images,
+        channels=[channel.name for channel in channels],
+        plane=plane.name,
+        letters=plane.letters,
+        best=busiest_voxel(layer.classes)[slice_axis],
+        colours={name: css_colour(number) for number, name in enumerate(config.names) if number > 0},
+    )
 
 
 @dataclass(frozen=True)
@@ -235,7 +289,7 @@ class _Plane:
         return rgb.astype(np.uint8)
 
 
-def _planes(grid: Grid, box: Box | None, pixels: int) -> list[_Plane]:
+def _planes(grid: Grid, box: Box | None, pixels: int, has_position: bool = True) -> list[_Plane]:
     line_width = max(1, pixels // 100)
     starts, stops = np.transpose(box or [(0, length) for length in grid.shape])
     extent_mm = grid.spacing * (stops - starts)
@@ -253,21 +307,34 @@ def _planes(grid: Grid, box: Box | None, pixels: int) -> list[_Plane]:
     to_left, to_posterior, to_inferior = directions
     if grid.is_flat:
         return [_Plane("", "", to_posterior, to_left, line_width)]
-    return [
+    planes = [
         _Plane("axial", "ALPR", to_posterior, to_left, line_width),
         _Plane("coronal", "SLIR", to_inferior, to_left, line_width),
         _Plane("sagittal", "SPIA", to_inferior, to_posterior, line_width),
     ]
+    if has_position:
+        return planes
+    return [replace(plane, name=_PLAIN_NAMES[plane.name], letters="") for plane in planes]
 
 
 def brightness_of(values: np.ndarray, window: Window | None) -> np.ndarray:
     """Red, green and blue from 0 to 255, of grey values or of colours."""
     values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
-    low, high = window or np.percentile(values, [1, 99.5])
+    low, high = window or _window_of(values)
     brightness = 255 * ((values - low) / max(high - low, 1e-9)).clip(0, 1)
     if brightness.ndim == 3:
         return brightness
     return np.stack([brightness] * 3, axis=2)
+
+
+def _window_of(values: np.ndarray) -> Window:
+    low, high = np.percentile(np.nan_to_num(values, posinf=0, neginf=0), [1, 99.5])
+    return low, high
+
+
+def css_colour(number: int) -> str:
+    red, green, blue = colour(number)
+    return f"#{red:02x}{green:02x}{blue:02x}"
 
 
 def line_colour(number: int) -> np.ndarray:
