@@ -46,8 +46,7 @@ def cache_cases(cases: Sequence[CheckedCase], config: Config, progress: Progress
         return replace(cached(checked.case, checked.digests, config, preprocess_case), columns=checked.case.columns)
 
     entries = in_parallel("Caching", cache, cases, progress)
-    if entries:
-        prune_cache(config)
+    prune_cache(config)
     return entries
 
 
