@@ -25,7 +25,7 @@ class AffectedFile:
 
 
 def affected(files: Iterable[Path]) -> list[AffectedFile]:
-    """For a finding of discovery's. The preflight finds each file's case, and shortens its path."""
+    """The files of a finding about the layout. Later, the preflight finds each one's case and shortens its path."""
     return [AffectedFile(None, str(file)) for file in files]
 
 

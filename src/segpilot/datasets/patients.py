@@ -22,8 +22,8 @@ from segpilot.formats.readers import open_volume
 Grouping = dict[str, str]  # the patient, by the case's name
 
 ENOUGH_GROUPS = 5  # one for each fold of the usual cross-validation
-MOST_PIECES = 8  # of a name that are tried as its patient
-MOST_SCANS = 30  # of a patient, where the patients are few. A heart beat may have so many phases
+MOST_PIECES = 8  # only so many words of a name are tried as its patient
+MOST_SCANS = 30  # the most that one of a few patients is taken to have. A heart beat may have so many phases
 LEAST_KEPT = 0.75  # the share of a grouping's groups that must stay apart when it is joined with an earlier one
 _DATE = re.compile(r"(?<![^\W_])((?:19|20)\d\d)([-_.]?)([01]\d)\2([0-3]\d)")  # ISO 8601. No part of it is a patient
 _NUMBERED = re.compile(r"[^\W\d_]++\d++")

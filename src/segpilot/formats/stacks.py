@@ -14,8 +14,8 @@ from segpilot.formats.pictures import Picture, numbered_slices, slice_files
 
 MOST_ROLES = 3  # so many sibling folders may be images, masks and edges; more are cases
 FOLDERS_SAMPLED = 6
-PICTURES_SAMPLED = 25  # at most, spread evenly over a folder
-PAIRS_SAMPLED = 6  # of neighbouring pictures, in each folder
+PICTURES_SAMPLED = 25  # at most so many pictures are compared, spread evenly over a folder
+PAIRS_SAMPLED = 6  # so many pairs of neighbouring pictures are compared in each folder
 FEW_PICTURES = 12  # fewer in a folder may look like slices by chance
 THUMBNAIL_SIDE = 16
 UNRELATED = 0.75  # pictures are no slices if neighbours differ by this share of what distant ones differ by

@@ -238,3 +238,13 @@ def test_runs_of_different_code_are_named_and_are_no_seeds_of_one_setting(first,
     comparison = segpilot.compare("first", "second")
     assert len(comparison.settings) == (2 if said else 1)
     assert [said in warning for warning in comparison.warnings] == [True] * bool(said)
+
+
+@pytest.mark.parametrize(("names", "label", "settings"), [("ba", "1", 1), ("abc", "1", 2), ("ab", "corrected", 2)])
+def test_runs_that_trained_on_other_cases_or_labels_are_no_seeds_of_one_setting(names, label, settings):
+    for seed, (own_names, own_label) in enumerate([("ab", "1"), (names, label)]):
+        split = {"training": list(own_names), "training_labels": [[name, own_label] for name in own_names]}
+        write_json(write_run(f"round{seed}", with_gain(0), seed=seed) / "split.json", split)
+    comparison = segpilot.compare("round0", "round1")
+    assert len(comparison.settings) == settings
+    assert ("training cases" in [row[0] for row in comparison.config_rows]) == (settings == 2)

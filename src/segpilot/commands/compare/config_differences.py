@@ -1,10 +1,11 @@
 """The keys in which runs' configs differ, and which runs differ only in their seed."""
 
+import json
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from json import dumps
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from segpilot.commands.compare.code import Code
 from segpilot.config import load_config
 from segpilot.config.changes import flattened
 from segpilot.evaluation.runs import run_folders
+from segpilot.formats.digests import key_of
 
 _ONLY_PLACES = {"run_dir", "cache_dir", "data.cases"}  # these paths change no result
 _NO_SETTINGS = ("seed", "device", "train.loader_threads")
@@ -37,7 +39,7 @@ class ConfigDifference:
 def _as_text(value: Any) -> str:
     if value is None:
         return "-"
-    return value if isinstance(value, str) else dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _names_in(value: Any) -> Any:
@@ -51,11 +53,22 @@ def read_flat_config(run: Path) -> FlatConfig:
     folders = run_folders(run)
     if not all((folder / "config.yaml").exists() for folder in folders):
         return {}
-    folds = [flattened(load_config(folder / "config.yaml").plain(), fully=True) for folder in folders]
+    folds = []
+    for folder in folders:
+        folds.append(flattened(load_config(folder / "config.yaml").plain(), fully=True) | _training_cases(folder))
     config = folds[0].copy()
     for difference in config_differences(folds):
         config[difference.key] = {folder.name: value for folder, value in zip(folders, difference.values, strict=True)}
     return config
+
+
+def _training_cases(folder: Path) -> FlatConfig:
+    """One config trains on other cases once some are added or corrected. Their count, and a digest, tell of that."""
+    with suppress(OSError, ValueError, LookupError, TypeError):  # scores can be compared without it
+        split = json.loads((folder / "split.json").read_bytes())
+        digest = key_of(sorted(split["training"]), sorted(split.get("training_labels", [])))
+        return {"training cases": f"{len(split['training'])} (digest {digest[:6]})"}
+    return {}
 
 
 def config_differences(configs: Sequence[FlatConfig]) -> list[ConfigDifference]:

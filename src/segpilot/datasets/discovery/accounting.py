@@ -31,7 +31,7 @@ FOREIGN_ENDINGS = (
 _TEXT_ENDINGS = (".json", ".csv", ".tsv", ".txt", ".list", ".lst", ".md", ".xlsx", ".xls", ".ods", ".pkl", ".xml")
 _MASK_HOLDERS = (*TABLE_ENDINGS, ".json", ".geojson", ".xml")
 _MOST_HOLDERS_OPENED = 50
-# As COCO, LabelMe, GeoJSON, VIA, CVAT and ASAP write them.
+# Outlines of masks, as COCO, LabelMe, GeoJSON, VIA, CVAT and ASAP write them.
 _OUTLINES = re.compile(
     r'"(segmentation|counts|points|coordinates|all_points_x)"\s*:\s*[\[{]|<(polygon|Coordinate|Vertex) '
 )

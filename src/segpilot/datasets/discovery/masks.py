@@ -218,9 +218,8 @@ def find_masks(root: Path, files: Sequence[Path], structures: Sequence[str]) -> 
         case_words = name.words[: -len(structure)]
         if case_words not in by_structure:
             by_structure[case_words] = Case(case_name([plain], structure), (file,))
-            masks[replace(name, folders=(), file=case_words, words=case_words, is_label=True)] = by_structure[
-                case_words
-            ]
+            without_structure = replace(name, folders=(), file=case_words, words=case_words, is_label=True)
+            masks[without_structure] = by_structure[case_words]
         first = by_structure[case_words].structures.setdefault("_".join(structure), file)
         if first != file:
             raise SegpilotError(f"{first} and {file} are named like one structure of one case. Keep one.")

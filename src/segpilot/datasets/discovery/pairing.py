@@ -28,7 +28,7 @@ class Group:
     images: dict[Words, Name] = field(default_factory=dict)
     labels: dict[Words, Name] = field(default_factory=dict)
     further_masks: list[Name] = field(default_factory=list)  # beside a label that is named exactly like the case
-    rivals: list[tuple[Name, Name]] = field(default_factory=list)  # a file above, and another of the same kind
+    rivals: list[tuple[Name, Name]] = field(default_factory=list)  # two files of one kind. The first was taken
 
     @property
     def names(self) -> list[Name]:
