@@ -82,6 +82,7 @@ def test_pictures_that_are_only_similar_to_their_neighbours_get_a_question(are_s
         return
     question = only_alarm("layout-guessed")
     assert question.severity == "error" and all(cure.by_hand for cure in question.cures)
+    read_dataset(load_config(write_config())).table_update.save()  # as `init` does before it is answered
     assert [len(cases(**cure.fix)) for cure in question.cures] == [batches, 18 * batches]
     assert not any(layout_alarms(data=cure.fix["data"] | {"fold": "all"}) for cure in question.cures)
 
@@ -120,8 +121,10 @@ def test_where_another_part_of_the_names_may_be_the_patient_one_line_settles_it(
     assert question.severity == "error" and all(cure.by_hand for cure in question.cures)
     grouped, as_guessed = (cure.fix for cure in question.cures)
     assert not patients_question(**grouped) and not patients_question(**as_guessed)
-    groups = Counter(case.patient for case in cases(**grouped).values())
+    read_dataset(load_config(write_config())).table_update.save()  # as `init` does before it is answered
+    groups = Counter((case.patient, case.fold) for case in cases(**grouped).values())
     assert list(groups.values()) == [slices] * len(patients)
+    assert len({fold for _, fold in groups}) == min(5, len(patients))
 
 
 def test_patients_that_the_pixels_confirm_get_no_question():

@@ -198,8 +198,8 @@ def _read_if_it_fits(dataset: Dataset, data: Data) -> tuple[list[Case], list[Cas
 
 
 def _without_gone_cases(rows: list[_Row], dataset: Dataset, data: Data) -> list[_Row]:
-    """An uncorrected row is skipped once its files are gone, or the data set's list or the patterns leave it out."""
-    are_listed = bool(data.images or (dataset.datalist and not dataset.channels_by_name))
+    """An uncorrected row is skipped once its files are gone, or the data set's list or the config leaves it out."""
+    are_listed = bool(data.images or data.stacks is not None or (dataset.datalist and not dataset.channels_by_name))
     kept, gone = [], []
     for row in rows:
         assert row.in_table

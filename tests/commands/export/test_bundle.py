@@ -164,6 +164,7 @@ def edit(name, **keys):
 
 def test_a_bundle_replaces_only_an_earlier_one_and_keeps_its_edits(cli):
     export(cli, save_run())
+    assert "## Methods" in Path("bundle/docs/model_card.md").read_text(encoding="utf-8")
     assert "a folder of its own" in export(cli, "model.pt", ".", status=2)
     assert "where a folder is needed" in export(cli, "model.pt", "model.pt", status=2)
 
