@@ -108,6 +108,7 @@ class Data(Section):
     exclude: Texts = []
     columns: Texts = []
     unlabelled: PathText | None = None
+    drafts: PathText | None = None
     stacks: bool | None = None
 
     def is_ct(self, channel: int) -> bool:

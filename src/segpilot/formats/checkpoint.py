@@ -35,6 +35,7 @@ _PRIVATE_KEYS: dict[Key, Any] = {
     ("data", "root"): "(withheld)",
     ("data", "datalist"): None,
     ("data", "unlabelled"): None,
+    ("data", "drafts"): None,
     ("data", "exclude"): [],
     ("labels", "annotated"): {},
     ("train", "weights"): None,

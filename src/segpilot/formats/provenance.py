@@ -47,7 +47,7 @@ def read_provenance(path: Path) -> Provenance | None:
             return Provenance.model_validate_json(beside.read_bytes())
         if not is_dicom(path) and (volume := open_label_file(path, None)).comment:
             record = Provenance.model_validate_json(volume.comment)
-            return record.model_copy(update={"uncorrected": _digest(volume.read()) == record.voxels})
+            return record.model_copy(update={"uncorrected": digest_of_voxels(volume.read()) == record.voxels})
     return None
 
 
@@ -57,7 +57,7 @@ def is_uncorrected_prediction(path: Path) -> bool:
 
 
 def write_with_provenance(path: Path, mask: Mask, format: MaskFormat, record: Provenance) -> None:
-    text = record.model_copy(update={"voxels": _digest(mask.source_values())}).model_dump_json()
+    text = record.model_copy(update={"voxels": digest_of_voxels(mask.source_values())}).model_dump_json()
     format.write(path, replace(mask, comment=text))
     if not is_uncorrected_prediction(path):  # DICOM has no comment, and NRRD renumbers what Slicer can't hold
         write_text(_file_beside(path), text)
@@ -72,7 +72,7 @@ def digest_of_bytes(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
-def _digest(values: np.ndarray) -> str:
+def digest_of_voxels(values: np.ndarray) -> str:
     """A digest of the mask's runs of equal values, which doesn't depend on its data type."""
     flat = values.ravel(order="F")
     ends = np.append(np.flatnonzero(flat[1:] != flat[:-1]), flat.size - 1)

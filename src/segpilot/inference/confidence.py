@@ -82,6 +82,11 @@ class CaseSummary:
     voxels: dict[str, int] = field(default_factory=dict)  # by the structure's name
 
     @property
+    def rank(self) -> tuple[float, str]:
+        """Sorts the least confident case first."""
+        return self.confidence or 0, self.name
+
+    @property
     def structure_flags(self) -> list[str]:
         """The flags that are about the mask. The others are the codes of the scan's warnings."""
         return [flag for flag in self.flags if flag.startswith(tuple(f"{name} is " for name in self.voxels))]

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from filelock import FileLock
-from pydantic import BaseModel
 
 from segpilot.datasets.cases import Case
+from segpilot.datasets.drafts import RECEIPTS, Draft, receipt_file
 from segpilot.errors import ConfigError, SegpilotError, explaining_file_errors
 from segpilot.files import write_text
 from segpilot.formats.colours import write_colour_tables
 from segpilot.formats.digests import Store, key_of
 from segpilot.formats.nifti import write_nifti
-from segpilot.formats.provenance import HIDDEN_FOLDER, digest_of_bytes, is_uncorrected_prediction, read_provenance
+from segpilot.formats.provenance import HIDDEN_FOLDER, is_uncorrected_prediction, read_provenance
 from segpilot.formats.writers import MaskFormat, default_format, mask_format
 from segpilot.guard import Guard
 from segpilot.inference.confidence import CaseSummary
@@ -61,16 +61,12 @@ class Predictions:
         self.failed[case] = str(reason)
 
 
-class Receipt(BaseModel):
-    """What a folder remembers of a mask. Unlike the record in the mask's header, it outlasts any editor."""
+class Receipt(Draft):
+    """What a folder remembers of a mask, so that a later call can carry on."""
 
     job: str  # as in `Provenance`
-    file_digest: str
     summary: CaseSummary
-    frames: list[CaseSummary]
-
-    def is_corrected(self, mask: Path) -> bool:
-        return digest_of_bytes(mask) != self.file_digest and not is_uncorrected_prediction(mask)
+    frames: Sequence[CaseSummary]
 
 
 @dataclass(frozen=True)
@@ -92,22 +88,13 @@ class MaskFolder:
     def probabilities_file(self, case: Case) -> Path:
         return self.path / "probabilities" / f"{case.name}.nii.gz"
 
-    @property
-    def receipts(self) -> Path:
-        return self.path / HIDDEN_FOLDER / "receipts"
-
-    def receipt_of(self, mask: Path) -> Receipt | None:
-        with suppress(OSError, ValueError):
-            return Receipt.model_validate_json((self.receipts / f"{mask.name}.json").read_bytes())
-        return None
-
     def done_before(self, case: Case, job: str) -> Receipt | None:
         """The case's receipt, if this very job has written its files, and they aren't to be overwritten."""
         mask = self.mask_file(case)
         lacks_probabilities = self.probabilities and not self.probabilities_file(case).exists()
         if self.overwrite or lacks_probabilities or not mask.is_file():
             return None
-        receipt = self.receipt_of(mask)
+        receipt = Receipt.read(mask)
         record = read_provenance(mask)  # another prediction may have been copied over the mask
         return receipt if receipt and receipt.job == job and (record is None or record.job == job) else None
 
@@ -149,19 +136,19 @@ class MaskFolder:
                 write_nifti(self.probabilities_file(case), maps, prediction.scan.grid, prediction.scan.nifti_header)
             append_rows(self.path / TABLE_NAME, prediction.frames or [prediction.summary], mask.name, model)
             if self.guard is not None:
-                frames = list(prediction.frames)
-                receipt = Receipt(job=job, file_digest=digest_of_bytes(mask), summary=prediction.summary, frames=frames)
                 with suppress(ValueError):  # a name that isn't Unicode: its mask is predicted again next time
-                    write_text(self.receipts / f"{mask.name}.json", receipt.model_dump_json())
+                    draft = Draft.of(case, mask, prediction.labels)
+                    receipt = Receipt(**dict(draft), job=job, summary=prediction.summary, frames=prediction.frames)
+                    write_text(receipt_file(mask), receipt.model_dump_json())
 
     def corrections(self) -> dict[str, str]:
         """For each mask's file name, whether it has been corrected since it was predicted: yes, no or deleted."""
         states = {}
-        for file in self.receipts.glob("*.json"):
+        for file in (self.path / RECEIPTS).glob("*.json"):
             mask = self.path / file.stem
             if not mask.is_file():
                 states[mask.name] = "deleted"
-            elif receipt := self.receipt_of(mask):
+            elif receipt := Receipt.read(mask):
                 states[mask.name] = "yes" if receipt.is_corrected(mask) else "no"
         return states
 
@@ -237,7 +224,7 @@ def predict_cases(
         log.warning("Stopped with masks for %d of %s.%s", len(results.masks), counted(len(cases), "scan"), how)
         raise
     finally:
-        if results.masks or folder.receipts.is_dir():
+        if results.masks or (folder.path / RECEIPTS).is_dir():
             with folder.locked():
                 corrections = folder.corrections()
                 update_table(results.table, corrections)

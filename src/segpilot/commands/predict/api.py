@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from segpilot.config import load_config
 from segpilot.core.predictor import Predictor
+from segpilot.datasets.cases import Case
+from segpilot.datasets.drafts import is_in_drafts, scan_of
+from segpilot.datasets.stored import read_cases
 from segpilot.errors import ConfigError, SegpilotError, explaining_file_errors
-from segpilot.evaluation.runs import stored_cases
 from segpilot.formats.writers import mask_format
 from segpilot.guard import Guard, is_our_report
 from segpilot.inference.mask_folder import MaskFolder, Predictions, predict_cases
@@ -18,6 +21,7 @@ from segpilot.text import counted, listed
 
 log = logging.getLogger(__name__)
 
+DRAFTS_NAMED = 5
 Paths = str | Path | Sequence[str | Path]
 
 
@@ -44,7 +48,7 @@ def predict(
     Args:
         run: A run's folder or a checkpoint. Several are averaged.
         inputs: Files, folders, DICOM exports, or datalists with a test section.
-        out: The folder for the masks.
+        out: The folder for the masks. Within the run's `data.drafts`, scans that have a label are skipped.
         overrides: Changes to the stored config, such as ["inference.mirror=true"].
         format: "nifti", "nrrd", "png", "tiff", or for DICOM scans "dicom-seg" or "rtstruct". By default, a picture
             gets its own format, and all else NIfTI.
@@ -67,7 +71,11 @@ def predict(
     predictor = Predictor.load(run, overrides=overrides, config=config, trust_imports=trust_imports)
     found = scans_for(predictor.models[0], paths, out)
 
-    guard = Guard([*found.files(), *_labels_of_runs(predictor)])
+    known, are_drafts = _cases_of_runs(predictor, out, overrides)
+    labels = [file for case in known for file in case.label_files]  # a prediction may have become a label
+    guard = Guard([*found.files(), *labels])
+    if are_drafts:
+        found.cases = _without_known_scans(found.cases, known)
     folder = MaskFolder(out, format, probabilities, overwrite, guard)
     for case in found.cases:
         folder.format_of(case).check(case.images[0])
@@ -91,6 +99,8 @@ def predict(
     if done.corrected:
         log.info("Corrected since: %s.", listed(done.corrected))
     _warn_of_structures(done)
+    if are_drafts:
+        _name_least_confident(done)
     failed = found.refused | done.failed
     if html is not None and done.masks:
         from segpilot.commands.predict.page import write_predictions_page  # matplotlib is slow to import
@@ -118,14 +128,33 @@ def _warn_of_structures(done: Predictions) -> None:
         log.warning("In %s (%s), %s.", counted(len(cases), "mask"), listed(cases), listed(flags))
 
 
-def _labels_of_runs(predictor: Predictor) -> list[Path]:
-    """A prediction may have become a label, and then is an input like any other."""
-    labels = []
-    for model in predictor.models:
-        with suppress(SegpilotError):  # a run with a damaged table can still predict
-            stored = stored_cases(model.path, model.config) if model.path else None
-            labels += [file for case in (stored.cases if stored else ()) for file in case.label_files]
-    return labels
+def _cases_of_runs(predictor: Predictor, out: Path, overrides: Sequence[str]) -> tuple[list[Case], bool]:
+    """The cases that the models' runs had, and whether `out` lies in the `data.drafts` of one of them."""
+    cases: list[Case] = []
+    are_drafts = False
+    for run in (model.path.parent for model in predictor.models if model.path):
+        with suppress(SegpilotError):  # a checkpoint by itself, or a run with a damaged table, can still predict
+            data = load_config(run / "config.yaml", overrides).data
+            cases += read_cases(run, data.root).cases
+            are_drafts |= is_in_drafts(out, data)
+    return cases, are_drafts
+
+
+def _without_known_scans(scans: list[Case], known: list[Case]) -> list[Case]:
+    """A scan needs no draft if it has a label, or is in the test set."""
+    taken = {scan_of(case) for case in known if case.part != "unlabelled"}
+    left = [case for case in scans if scan_of(case) not in taken]
+    if len(left) < len(scans):
+        log.info("Skipped %s that the data set has a label for, or keeps as test cases.", counted(len(scans) - len(left), "scan"))
+    return left
+
+
+def _name_least_confident(done: Predictions) -> None:
+    drafts = [name for name in done.masks if name not in done.corrected]
+    drafts.sort(key=lambda name: done.summaries[name].rank)
+    if drafts:
+        files = "".join(f"\n  {done.masks[name]}" for name in drafts[:DRAFTS_NAMED])
+        log.info("Correct these least confident drafts first, save each under its own name, and train again:%s", files)
 
 
 class PredictionError(SegpilotError):

@@ -41,7 +41,7 @@ def write_predictions_page(
 ) -> None:
     """Draw the masks as they are now. The mappings are by the case's name; `failed` says why one has no mask."""
     predicted = [case for case in cases if case.name in masks]
-    predicted.sort(key=lambda case: (summaries[case.name].confidence or 0, case.name))
+    predicted.sort(key=lambda case: summaries[case.name].rank)
 
     def entry(rank: int) -> DrawnPrediction:
         case = predicted[rank]

@@ -168,6 +168,7 @@ class _Leftovers:
 
     def __init__(self, volumes: list[Path], dataset: Dataset, folder: DataFolder) -> None:
         self.root = folder.root
+        self.is_being_labelled = folder.config.data.drafts is not None
         self.names = [self._name_of(volume) for volume in volumes]
         self.chosen_by = None  # what the user chose the cases with, if they weren't just found
         if folder.config.data.images:
@@ -242,6 +243,8 @@ class _Leftovers:
         if self._belongs_to_a_case(name):
             return self._explain_further_file(name)
 
+        if self.is_being_labelled and not name.looks_like_mask:
+            return Unused(name.path, "They have no label yet.")
         is_set_apart = "validation" in parts or any(map(_UNLABELLED_FOLDER.search, folders)) or bool(self.chosen_by)
         if is_set_apart and not is_beside_cases and not name.looks_like_mask:
             return Unused(name.path, "They have no label, and lie apart from the labelled cases.")

@@ -35,6 +35,7 @@ from segpilot.datasets.discovery.patterns import describe, read_patterns
 from segpilot.datasets.discovery.scans import find_scans
 from segpilot.datasets.discovery.split_tables import apply_split_tables, is_split_table, read_saved_folds
 from segpilot.datasets.discovery.tables import with_columns
+from segpilot.datasets.drafts import add_corrected_drafts, has_uncorrected_draft, without_drafts
 from segpilot.datasets.patients import with_patients
 from segpilot.datasets.splits import apply_named_parts, apply_saved_folds
 from segpilot.datasets.stored import StoredCases
@@ -137,7 +138,7 @@ def read_dataset(config: Config, stored: StoredCases | None = None) -> Dataset:
         if stored:
             dataset = (stored if stored.has_files else _found_by_name(stored, config)).as_dataset(config)
         else:
-            dataset = _with_table(list_folder(config))
+            dataset = _with_table(without_drafts(list_folder(config)))
     except OSError as error:
         cause = f"it can't be read: {error.strerror or error}"
         raise DataError("file-unreadable", error.filename or root, cause) from error
@@ -156,6 +157,7 @@ def _with_table(folder: DataFolder) -> Dataset:
         summary = f"Only the cases of {data.cases} are used, since the folder can't be searched for others."
         dataset.report("layout-guessed", "warning", summary, advice=str(error))
     dataset.table_update = apply_table(dataset, excluded, data)
+    dataset.cases = [case for case in dataset.cases if not has_uncorrected_draft(case, data)]
     known = dataset.table_update.cases if dataset.table_update else []
     _check_names([*dataset.cases, *excluded, *known], folder.config)
     if not any(case.is_used_with_label for case in dataset.cases):
@@ -172,6 +174,7 @@ def _discover(folder: DataFolder, layouts: Sequence[Layout] = LAYOUTS) -> tuple[
     """What the folder holds, and apart from that, the cases of `data.exclude`."""
     data = folder.config.data
     dataset = _read_cases(folder, layouts)
+    add_corrected_drafts(dataset, data)
     if all(case.part == "test" for case in dataset.cases):
         raise _no_cases(dataset, folder)
     dataset.channels = _channel_names(dataset)

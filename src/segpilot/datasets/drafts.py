@@ -1,0 +1,137 @@
+"""Labelling in rounds: a mask that `predict` wrote into `data.drafts` becomes a label once somebody has corrected it.
+
+A folder of masks keeps a receipt for each, which says what scan the mask belongs to and how it looked at first.
+"""
+
+import os
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from pydantic import BaseModel
+
+from segpilot.config.schema import Data
+from segpilot.datasets.cases import Case, DataFolder, Dataset, Unused, named_apart
+from segpilot.datasets.discovery.datalists import cases_in_rows
+from segpilot.datasets.discovery.names import Name, shown
+from segpilot.datasets.table import table_rows
+from segpilot.errors import SegpilotError
+from segpilot.formats.provenance import HIDDEN_FOLDER, digest_of_bytes, digest_of_voxels, is_uncorrected_prediction
+from segpilot.formats.readers import ending, is_dicom, open_label_file, volume_files
+
+RECEIPTS = Path(HIDDEN_FOLDER, "receipts")
+
+
+class Draft(BaseModel):
+    """A mask as it was predicted. Unlike the record in the mask's header, this outlasts any editor."""
+
+    file_digest: str
+    voxel_digest: str
+    row: dict[str, str]  # the scan, as in a table of cases
+    root: str  # where the row's paths start, as seen from the mask's folder
+
+    @classmethod
+    def of(cls, scan: Case, mask: Path, values: np.ndarray) -> "Draft":
+        """`values` have just been written to `mask`. Paths are relative, so that a project can move as a whole."""
+        folder = Path(os.path.abspath(mask.parent))
+        scan_parents = Path(os.path.abspath(scan.images[0])).parents
+        root = next((place for place in (folder, *folder.parents) if place in scan_parents), folder)
+        return cls(
+            file_digest=digest_of_bytes(mask),
+            voxel_digest=digest_of_voxels(values),
+            row=table_rows([scan], root)[0],
+            root=os.path.relpath(root, folder),
+        )
+
+    @classmethod
+    def read(cls, mask: Path) -> Self | None:
+        with suppress(OSError, ValueError):
+            return cls.model_validate_json(receipt_file(mask).read_bytes())
+        return None
+
+    def is_corrected(self, mask: Path) -> bool:
+        """Whether any voxel has changed. Saving the mask in a viewer changes its bytes, but is no correction."""
+        if digest_of_bytes(mask) == self.file_digest or is_uncorrected_prediction(mask):
+            return False
+        with suppress(SegpilotError):  # the preflight says what is wrong with the file
+            return digest_of_voxels(open_label_file(mask, None).read()) != self.voxel_digest
+        return True
+
+    def as_case(self, mask: Path) -> Case:
+        root = Path(os.path.normpath(mask.parent / self.root))
+        return cases_in_rows([self.row | {"label": shown(mask, root), "split": "train"}], root)[0]
+
+
+def receipt_file(mask: Path) -> Path:
+    return mask.parent / RECEIPTS / f"{mask.name}.json"
+
+
+def is_in_drafts(path: Path, data: Data) -> bool:
+    """Whether a file or a folder lies within `data.drafts`."""
+    return data.drafts is not None and path.resolve().is_relative_to(Path(data.root, data.drafts).resolve())
+
+
+def without_drafts(folder: DataFolder) -> DataFolder:
+    """The folder as the layouts get it, which would pair a draft with its scan like any other mask."""
+    drafts = _drafts(folder.config.data)
+    return replace(
+        folder,
+        volumes=[volume for volume in folder.volumes if volume not in drafts],
+        files=[file for file in folder.files if file not in drafts],
+        written_by_us=[*folder.written_by_us, *(file for file in folder.files if file in drafts)],
+    )
+
+
+def add_corrected_drafts(dataset: Dataset, data: Data) -> None:
+    """Make a training case of each corrected draft, unless its scan has a label already or is held out."""
+    drafts = _drafts(data)
+    if not drafts:
+        return
+    known = {scan_of(case) for case in dataset.cases}
+    added: dict[frozenset[str], Case] = {}
+    for mask, draft in drafts.items():
+        if not draft.is_corrected(mask):
+            continue
+        case = draft.as_case(mask)
+        if scan_of(case) in known or _is_held_out(case, data):
+            reason = "They are corrected drafts, but their scans have a label already, or are held out."
+            dataset.unused.append(Unused(mask, reason, lost=True))
+        elif (other := added.setdefault(scan_of(case), case)) is not case:
+            summary = f"{case.name} has two corrected drafts."
+            dataset.report("file-unpaired", "error", summary, [*other.label_files, mask], "Keep only one of them.")
+    dataset.cases += named_apart(list(added.values()), dataset.cases, "corrected_")
+
+    reason = "They lie among the drafts, but under another name. Save a corrected mask over its draft."
+    for folder in sorted({mask.parent for mask in drafts}):
+        strangers = [file for file in sorted(folder.iterdir()) if file.is_file() and file not in drafts]
+        dataset.unused += [Unused(file, reason, lost=True) for file in strangers if ending(file) or is_dicom(file)]
+
+
+def _is_held_out(scan: Case, data: Data) -> bool:
+    """Whether it lies in a folder such as test/ or imagesTs/. Without a label, such a scan is none of the cases."""
+    image, root = (Path(os.path.abspath(path)) for path in (scan.images[0], data.root))
+    return root in image.parents and Name.of(image, root).part in ("validation", "test")
+
+
+def has_uncorrected_draft(case: Case, data: Data) -> bool:
+    """A table keeps a case's row, even when the correction has been undone since."""
+    if case.label is None or not is_in_drafts(case.label, data) or not case.label.is_file():
+        return False
+    draft = Draft.read(case.label)
+    return draft is not None and not draft.is_corrected(case.label)
+
+
+def _drafts(data: Data) -> dict[Path, Draft]:
+    """Each mask in `data.drafts`, or in a folder below it."""
+    if data.drafts is None:
+        return {}
+    receipts = sorted(Path(data.root, data.drafts).glob(f"**/{RECEIPTS.as_posix()}/*.json"))
+    masks = [receipt.parents[len(RECEIPTS.parts)] / receipt.stem for receipt in receipts]
+    return {mask: draft for mask in masks if mask.is_file() and (draft := Draft.read(mask))}
+
+
+def scan_of(case: Case) -> frozenset[str]:
+    """Equal for two cases that have the same image files, under any spelling of their paths."""
+    return frozenset(os.path.realpath(file) for image in case.images for file in volume_files(image))

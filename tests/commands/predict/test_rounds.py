@@ -1,0 +1,137 @@
+"""Labelling in rounds: corrected drafts join the training cases, and nothing else does."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from builders import make_case, preflight, read_json, rewrite, save, voxels, with_voxel, write_config
+from datasets_builders import cases, layout_alarms, names_in, only_alarm
+from formats_builders import write_series
+from inference_builders import masks_in, predict_with_oracle
+from segpilot.config import load_config
+from segpilot.datasets.discovery.layouts import read_dataset
+
+DRAFTS = {"data": {"drafts": "drafts"}}
+SCRIPTS = Path(__file__).parents[3] / "scripts"
+LABELLED = {"case0", "case1"}
+
+
+@pytest.fixture(autouse=True)
+def study():
+    """Two labelled scans, three without a label, and two that are held out."""
+    for number in range(7):
+        image, label = make_case(number)
+        folder = Path("data/val" if number > 4 else "data")
+        save(folder / f"images/case{number}.nii.gz", image)
+        if number not in (2, 3, 4):
+            save(folder / f"labels/case{number}.nii.gz", label)
+
+
+def draft(cli, *arguments, out="data/drafts/round1"):
+    predict_with_oracle(cli, *arguments or ["data/images"], "--out", out)
+
+
+def correct(name, folder="data/drafts/round1"):
+    rewrite(f"{folder}/{name}.nii.gz", with_voxel(1, at=(3, 4, 4)))
+
+
+def run(command, *words):
+    done = subprocess.run([sys.executable, SCRIPTS / f"{command}.py", *words], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.mark.slow
+def test_two_rounds_by_the_manual():
+    write_config(**DRAFTS)
+    assert "file-unpaired" not in run("train", "--config", "config.yaml", "--set", "run_dir=runs/round1")
+    said = run("predict", "--run", "runs/round1", "--out", "data/drafts/round1", "data/images")
+    assert masks_in("data/drafts/round1") == ["case2", "case3", "case4"]
+    assert "case3.nii.gz" in said.partition("Correct these")[2]
+
+    save("data/drafts/round1/case3.nii.gz", make_case(3)[1])
+    run("train", "--config", "config.yaml", "--set", "run_dir=runs/round2")
+    first, second = (read_json(f"runs/round{number}/split.json") for number in (1, 2))
+    assert (set(first["training"]), set(second["training"])) == (LABELLED, LABELLED | {"case3"})
+    assert first["validation"] == second["validation"] == ["case5", "case6"]
+    assert "case3,images/case3.nii.gz,drafts/round1/case3.nii.gz" in Path("config.cases.csv").read_text()
+
+    os.chdir("data")  # a run finds its data from any directory
+    run("predict", "--run", "../runs/round2", "--out", "drafts/round2", ".")
+    assert masks_in("drafts/round2") == ["case2", "case4"]
+    run("compare", "../runs/round1", "../runs/round2", "--json", "../rounds.json")
+    assert [case["name"] for case in read_json("../rounds.json")["cases"]] == ["case5", "case6"]
+
+
+@pytest.mark.parametrize("format", ["nifti", "nrrd"])
+@pytest.mark.parametrize("folder", ["drafts", "labels"])
+def test_uncorrected_drafts_are_no_labels_wherever_they_lie(folder, format, cli):
+    draft(cli, "data/images/case2.nii.gz", "data/images/case3.nii.gz", "--format", format, out=f"data/{folder}")
+    assert names_in("training", data={"drafts": folder}) == LABELLED
+    assert not layout_alarms(data={"drafts": folder})
+
+
+def test_saving_a_draft_in_a_viewer_is_no_correction(cli):
+    draft(cli)
+    rewrite("data/drafts/round1/case2.nii.gz", lambda mask: mask.astype("int16"))
+    correct("case3")
+    assert names_in("training", **DRAFTS) == LABELLED | {"case3"}
+    assert names_in("training") == LABELLED
+
+
+def test_a_correction_that_is_undone_leaves_the_training_cases_again(cli):
+    draft(cli)
+    predicted = voxels("data/drafts/round1/case3.nii.gz").copy()
+    correct("case3")
+    read_dataset(load_config(write_config(**DRAFTS))).table_update.save()
+    assert "case3" in Path("config.cases.csv").read_text()
+    save("data/drafts/round1/case3.nii.gz", predicted)
+    assert names_in("training", **DRAFTS) == LABELLED
+
+
+def test_a_draft_never_replaces_a_label_nor_trains_on_a_held_out_scan(cli):
+    save("data/test/images/case7.nii.gz", make_case(7)[0])
+    draft(cli, "data")
+    for name in "case0", "case5", "case7":
+        correct(name)
+    found = cases(**DRAFTS)
+    assert {name: case.label.parent.name for name, case in found.items()} == dict.fromkeys(
+        [*LABELLED, "case5", "case6"], "labels"
+    )
+    assert len(only_alarm("file-unpaired", **DRAFTS).files) == 3
+
+
+def test_a_held_out_patients_other_scan_stops_the_run(cli):
+    draft(cli)
+    correct("case3")
+    assert only_alarm("split-leak", data={"drafts": "drafts", "group": "case(?=[35])|.+"}).severity == "error"
+
+
+def test_two_corrections_of_one_scan_are_refused(cli):
+    for folder in "data/drafts/round1", "data/drafts/round2":
+        draft(cli, out=folder)
+        correct("case3", folder)
+    finding = only_alarm("file-unpaired", **DRAFTS)
+    assert finding.severity == "error" and [Path(file).parent.name for file in finding.files] == ["round1", "round2"]
+
+
+def test_a_correction_under_another_name_is_reported(cli):
+    draft(cli)
+    save("data/drafts/round1/Untitled.nii.gz", make_case(3)[1])
+    assert "over its draft" in only_alarm("file-unpaired", **DRAFTS).message
+
+
+def test_drafts_find_their_scans_after_the_project_has_moved(cli):
+    write_series("data/new/series", make_case(8)[0])
+    draft(cli, "data/images", "data/new")
+    for name in set(masks_in("data/drafts/round1")) - LABELLED - {"case2", "case4"}:
+        correct(name)
+    shutil.move("data", "moved")
+    report = preflight(data={"root": "moved", "drafts": "drafts"})
+    drafted = [case for case, _ in report.survey.scanned if "drafts" in case.label.parts]
+    assert {str(case.images[0]) for case in drafted} == {"moved/images/case3.nii.gz", "moved/new/series"}
+    assert report.ok
