@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from builders import make_case, preflight, read_json, rewrite, save, voxels, with_voxel, write_config
-from datasets_builders import cases, layout_alarms, names_in, only_alarm
+from datasets_builders import cases, layout_alarms, names_in, only_alarm, write_layout
 from formats_builders import write_series
 from inference_builders import masks_in, predict_with_oracle
 from segpilot.config import load_config
@@ -135,3 +135,29 @@ def test_drafts_find_their_scans_after_the_project_has_moved(cli):
     drafted = [case for case, _ in report.survey.scanned if "drafts" in case.label.parts]
     assert {str(case.images[0]) for case in drafted} == {"moved/images/case3.nii.gz", "moved/new/series"}
     assert report.ok
+
+
+def test_held_out_cases_that_the_table_names_stay_the_same(cli):
+    for folder in "images", "labels":
+        shutil.copytree(f"data/val/{folder}", f"data/{folder}", dirs_exist_ok=True)
+    shutil.rmtree("data/val")
+    read_dataset(load_config(write_config(**DRAFTS))).table_update.save()
+    table = Path("config.cases.csv")
+    table.write_text(table.read_text().replace(",val,", ",train,").replace(",train,", ",val,", 2))
+    draft(cli)
+    for name in "case2", "case3", "case4":
+        correct(name)
+        read_dataset(load_config("config.yaml")).table_update.save()
+        assert names_in("validation", **DRAFTS) == {"case0", "case1"}
+    assert len(names_in("training", **DRAFTS)) == 5
+
+
+def test_a_draft_joins_cases_that_have_a_file_for_each_structure(cli):
+    shutil.rmtree("data")
+    write_layout(["s#/ct"], "s#/segmentations/%")
+    save("data/s3/ct.nii.gz", make_case(3)[0])
+    draft(cli, "data")
+    correct("s3")
+    report = preflight(**DRAFTS)
+    assert report.ok and not layout_alarms(report)
+    assert "s3" in {case.name for case, _ in report.survey.scanned}
