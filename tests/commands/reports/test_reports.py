@@ -197,3 +197,9 @@ def test_slices_are_the_thick_ones_with_their_aspect_in_any_axis_order(spacing, 
         image = Image.open(io.BytesIO(base64.b64decode(slices.images[slices.best][0].partition(",")[2])))
         red = np.array(image)[..., 0].astype(int) - np.array(image)[..., 2] > 30
         assert image.size == size and red[corner] and red.mean() < 0.25
+
+
+def test_a_speckled_mask_can_be_drawn():
+    classes = np.random.default_rng(0).integers(0, 3, (320, 320, 2))
+    picture = draw(ShownScan(Grid(classes.shape, np.eye(4))), [0, 0, 0], [Layer("", classes)], ["a", "b", "c"])
+    assert Image.open(io.BytesIO(base64.b64decode(picture.rows[0][0].uri.partition(",")[2]))).size == (320, 320)

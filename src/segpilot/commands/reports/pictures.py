@@ -356,5 +356,5 @@ def _outline(classes: np.ndarray, width: int) -> np.ndarray:
 
 def _as_uri(rgb: np.ndarray) -> str:
     file = io.BytesIO()
-    Image.fromarray(rgb).save(file, "jpeg", quality=80, subsampling=0, optimize=True)
+    Image.fromarray(rgb).save(file, "jpeg", quality=80, subsampling=0)  # with optimize=True, a speckled mask fails
     return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
