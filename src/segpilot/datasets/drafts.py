@@ -17,9 +17,10 @@ from segpilot.datasets.cases import Case, DataFolder, Dataset, Unused, named_apa
 from segpilot.datasets.discovery.datalists import cases_in_rows
 from segpilot.datasets.discovery.names import Name, shown
 from segpilot.datasets.table import table_rows
-from segpilot.errors import SegpilotError
+from segpilot.errors import ConfigError, SegpilotError
 from segpilot.formats.provenance import HIDDEN_FOLDER, digest_of_bytes, digest_of_voxels, is_uncorrected_prediction
-from segpilot.formats.readers import ending, is_dicom, open_label_file, volume_files
+from segpilot.formats.readers import ending, is_dicom, open_label_file, volume_files, walk
+from segpilot.text import listed
 
 RECEIPTS = Path(HIDDEN_FOLDER, "receipts")
 
@@ -68,45 +69,59 @@ def receipt_file(mask: Path) -> Path:
     return mask.parent / RECEIPTS / f"{mask.name}.json"
 
 
-def is_in_drafts(path: Path, data: Data) -> bool:
-    """Whether a file or a folder lies within `data.drafts`."""
-    return data.drafts is not None and path.resolve().is_relative_to(Path(data.root, data.drafts).resolve())
+def is_in_drafts(folder: Path, data: Data) -> bool:
+    """Whether a folder is `data.drafts`, or lies below it."""
+    return data.drafts is not None and folder.resolve().is_relative_to(Path(data.root, data.drafts).resolve())
 
 
 def without_drafts(folder: DataFolder) -> DataFolder:
-    """The folder as the layouts get it, which would pair a draft with its scan like any other mask."""
-    drafts = _drafts(folder.config.data)
+    """Hide `data.drafts` from the layouts, which would pair a draft with its scan like any other mask."""
+    hidden = {file for file in (*folder.volumes, *folder.files) if is_in_drafts(file.parent, folder.config.data)}
     return replace(
         folder,
-        volumes=[volume for volume in folder.volumes if volume not in drafts],
-        files=[file for file in folder.files if file not in drafts],
-        written_by_us=[*folder.written_by_us, *(file for file in folder.files if file in drafts)],
+        volumes=[volume for volume in folder.volumes if volume not in hidden],
+        files=[file for file in folder.files if file not in hidden],
+        written_by_us=[*folder.written_by_us, *(file for file in folder.files if file in hidden)],
     )
+
+
+def _read_drafts(data: Data) -> dict[Path, Draft | None]:
+    """Each mask in `data.drafts`, with None for one that `predict` didn't write under that name."""
+    if data.drafts is None or not (top := Path(data.root, data.drafts)).is_dir():
+        return {}
+    files = [file for folder, files in walk(top) if folder.name != "probabilities" for file in files]
+    drafts = {file: Draft.read(file) for file in files if ending(file) or is_dicom(file)}
+    if drafts and not any(drafts.values()):
+        raise ConfigError(
+            f"data.drafts: {top} holds {listed(drafts, 3)}, but no record that `predict` wrote them. Name a folder "
+            f"that is only for drafts. If you have copied the drafts, copy the hidden folder {HIDDEN_FOLDER} too."
+        )
+    return drafts
 
 
 def add_corrected_drafts(dataset: Dataset, data: Data) -> None:
     """Make a training case of each corrected draft, unless its scan has a label already or is held out."""
-    drafts = _drafts(data)
-    if not drafts:
-        return
-    known = {scan_of(case) for case in dataset.cases}
+    drafts = _read_drafts(data)
+    known = {scan_of(case) for case in dataset.cases} if drafts else set()
     added: dict[frozenset[str], Case] = {}
     for mask, draft in drafts.items():
+        if draft is None:
+            reason = "They lie among the drafts, but `predict` didn't write them. Save a corrected mask over its draft."
+            dataset.unused.append(Unused(mask, reason, lost=True))
+            continue
         if not draft.is_corrected(mask):
             continue
         case = draft.as_case(mask)
-        if scan_of(case) in known or _is_held_out(case, data):
+        scan = scan_of(case)
+        if scan in known or _is_held_out(case, data):
             reason = "They are corrected drafts, but their scans have a label already, or are held out."
             dataset.unused.append(Unused(mask, reason, lost=True))
-        elif (other := added.setdefault(scan_of(case), case)) is not case:
+        elif scan in added:
             summary = f"{case.name} has two corrected drafts."
-            dataset.report("file-unpaired", "error", summary, [*other.label_files, mask], "Keep only one of them.")
+            dataset.report("file-unpaired", "error", summary, [*added[scan].label_files, mask], "Keep only one.")
+        else:
+            added[scan] = case
     dataset.cases += named_apart(list(added.values()), dataset.cases, "corrected_")
-
-    reason = "They lie among the drafts, but under another name. Save a corrected mask over its draft."
-    for folder in sorted({mask.parent for mask in drafts}):
-        strangers = [file for file in sorted(folder.iterdir()) if file.is_file() and file not in drafts]
-        dataset.unused += [Unused(file, reason, lost=True) for file in strangers if ending(file) or is_dicom(file)]
 
 
 def _is_held_out(scan: Case, data: Data) -> bool:
@@ -117,19 +132,10 @@ def _is_held_out(scan: Case, data: Data) -> bool:
 
 def has_uncorrected_draft(case: Case, data: Data) -> bool:
     """A table keeps a case's row, even when the correction has been undone since."""
-    if case.label is None or not is_in_drafts(case.label, data) or not case.label.is_file():
+    if case.label is None or not is_in_drafts(case.label.parent, data) or not case.label.is_file():
         return False
     draft = Draft.read(case.label)
     return draft is not None and not draft.is_corrected(case.label)
-
-
-def _drafts(data: Data) -> dict[Path, Draft]:
-    """Each mask in `data.drafts`, or in a folder below it."""
-    if data.drafts is None:
-        return {}
-    receipts = sorted(Path(data.root, data.drafts).glob(f"**/{RECEIPTS.as_posix()}/*.json"))
-    masks = [receipt.parents[len(RECEIPTS.parts)] / receipt.stem for receipt in receipts]
-    return {mask: draft for mask in masks if mask.is_file() and (draft := Draft.read(mask))}
 
 
 def scan_of(case: Case) -> frozenset[str]:

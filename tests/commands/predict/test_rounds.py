@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import SimpleITK as sitk
 
 from builders import make_case, preflight, read_json, rewrite, save, voxels, with_voxel, write_config
 from datasets_builders import cases, layout_alarms, names_in, only_alarm, write_layout
@@ -14,6 +15,7 @@ from formats_builders import write_series
 from inference_builders import masks_in, predict_with_oracle
 from segpilot.config import load_config
 from segpilot.datasets.discovery.layouts import read_dataset
+from segpilot.errors import ConfigError
 
 DRAFTS = {"data": {"drafts": "drafts"}}
 SCRIPTS = Path(__file__).parents[3] / "scripts"
@@ -68,9 +70,9 @@ def test_two_rounds_by_the_manual():
 
 
 @pytest.mark.parametrize("format", ["nifti", "nrrd"])
-@pytest.mark.parametrize("folder", ["drafts", "labels"])
-def test_uncorrected_drafts_are_no_labels_wherever_they_lie(folder, format, cli):
-    draft(cli, "data/images/case2.nii.gz", "data/images/case3.nii.gz", "--format", format, out=f"data/{folder}")
+@pytest.mark.parametrize("folder", ["drafts", "masks"])
+def test_uncorrected_drafts_are_no_labels_whatever_they_are_called(folder, format, cli):
+    draft(cli, "data/images", "--format", format, out=f"data/{folder}")
     assert names_in("training", data={"drafts": folder}) == LABELLED
     assert not layout_alarms(data={"drafts": folder})
 
@@ -119,10 +121,21 @@ def test_two_corrections_of_one_scan_are_refused(cli):
     assert finding.severity == "error" and [Path(file).parent.name for file in finding.files] == ["round1", "round2"]
 
 
-def test_a_correction_under_another_name_is_reported(cli):
+@pytest.mark.parametrize("name", ["Untitled.nii.gz", "case3_seg.nii.gz", "case3.seg.nrrd", "../case3.nii.gz"])
+def test_a_correction_under_another_name_is_reported(name, cli):
+    draft(cli, "data/images", "--probabilities")
+    sitk.WriteImage(sitk.ReadImage("data/drafts/round1/case3.nii.gz"), f"data/drafts/round1/{name}")
+    assert names_in("training", **DRAFTS) == LABELLED
+    finding = only_alarm("file-unpaired", **DRAFTS)
+    assert "over its draft" in finding.message and len(finding.files) == 1
+
+
+@pytest.mark.parametrize("folder", ["drafts", "labels", "."])
+def test_a_folder_of_masks_without_receipts_is_refused(folder, cli):
     draft(cli)
-    save("data/drafts/round1/Untitled.nii.gz", make_case(3)[1])
-    assert "over its draft" in only_alarm("file-unpaired", **DRAFTS).message
+    shutil.rmtree("data/drafts/round1/.segpilot")
+    with pytest.raises(ConfigError, match="only for drafts"):
+        cases(data={"drafts": folder})
 
 
 def test_drafts_find_their_scans_after_the_project_has_moved(cli):

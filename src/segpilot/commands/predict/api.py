@@ -145,7 +145,10 @@ def _without_known_scans(scans: list[Case], known: list[Case]) -> list[Case]:
     taken = {scan_of(case) for case in known if case.part != "unlabelled"}
     left = [case for case in scans if scan_of(case) not in taken]
     if len(left) < len(scans):
-        log.info("Skipped %s that the data set has a label for, or keeps as test cases.", counted(len(scans) - len(left), "scan"))
+        log.info(
+            "Skipped %s that the data set has a label for, or keeps as test cases.",
+            counted(len(scans) - len(left), "scan"),
+        )
     return left
 
 
