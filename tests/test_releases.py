@@ -138,12 +138,15 @@ def test_a_key_that_is_named_on_resuming_holds_even_at_todays_default():
     assert [as_begun(config, before).labels.overlap for config in (named, unnamed)] == ["inner", "later"]
 
 
-def test_a_config_from_init_trains_on_its_corrected_table(study, without_logs):
-    segpilot.train("mine.yaml", ["train.steps=1", "run_dir=new", "data.columns=[site]"])
+def test_a_config_from_init_trains_on_its_corrected_table_and_on_the_corrected_draft(study, without_logs):
+    segpilot.train("mine.yaml", ["train.steps=1", "run_dir=new"])
     rows = rows_of("new/cases.csv")
-    assert [row["patient"] for row in rows.values()][:2] == ["twice", "twice"]
-    assert [row["site"] for row in rows.values()] == ["a", "b", "a", "b"]
-    assert read_json("new/split.json")["validation"] == ["case3"]
+    assert [(rows[case]["patient"], rows[case]["site"]) for case in ("case0", "case1")] == [
+        ("twice", "a"),
+        ("twice", "b"),
+    ]
+    split = read_json("new/split.json")
+    assert (split["training"], split["validation"]) == (["case0", "case1", "case2", "new1"], ["case3"])
 
 
 def test_its_table_of_cases_takes_in_a_new_scan_and_keeps_the_corrections(study, without_logs):
@@ -151,7 +154,7 @@ def test_its_table_of_cases_takes_in_a_new_scan_and_keeps_the_corrections(study,
     write_dataset("data", cases=5, validation=2)
     segpilot.train("mine.yaml", ["train.steps=1", "run_dir=new"])
     after = rows_of("mine.cases.csv")
-    assert list(after) == [*before, "case4"]
+    assert list(after) == [*before, "case4", "new1"]
     for column in "patient", "site", "split":
         assert [after[case][column] for case in before] == [row[column] for row in before.values()]
 
@@ -166,11 +169,11 @@ def test_predicting_into_its_masks_carries_on_and_keeps_the_corrected_one(study)
     assert corrected == {"new0": "no", "new1": "yes", "new2": "no"}
 
 
-def test_its_scores_by_subgroup_open_and_may_be_written_again(study, cli):
+def test_its_scores_by_subgroup_open_and_they_and_their_figure_may_be_written_again(study, cli):
     stored = read_json("by_site.json")
     assert read_scores(Path("by_site.json")).mean_dice == stored["mean_dice"]
     options = "--pred run/validation --truth mine.cases.csv --run run --by site --set data.root=data"
-    cli("evaluate", *options.split(), "--json", "by_site.json")
+    cli("evaluate", *options.split(), "--json", "by_site.json", "--figures", "figures")
     again = read_json("by_site.json")
     assert again.keys() >= stored.keys() and len(again["groups"]) == len(stored["groups"])
 
