@@ -15,7 +15,7 @@ from segpilot.datasets.discovery.datalists import read_datalist
 from segpilot.datasets.discovery.masks import find_masks, take_out_scans
 from segpilot.datasets.discovery.names import Name, case_name, folded
 from segpilot.datasets.discovery.pairing import pair as pair_names
-from segpilot.datasets.patients import patient_of
+from segpilot.datasets.patients import patient_of, with_patients
 from segpilot.errors import ConfigError, SegpilotError
 from segpilot.evaluation.runs import TrainingCases
 from segpilot.evaluation.scores import LeftOut
@@ -172,11 +172,15 @@ def _masks_in(root: Path, dicom_labels: list[Path], config: Config) -> tuple[dic
 
 
 def with_known_cases(pairs: Sequence[Pair], cases: Sequence[Case], config: Config) -> list[Pair]:
-    """`cases` are those of the data set. A true mask is one of them if it is the same file, or has the same name."""
+    """`cases` are those of the data set. A true mask is one of them if it is the same file, or has the same name.
+
+    The patients of the other masks are found as training finds them.
+    """
     by_file = {os.path.realpath(case.label_files[0]): case for case in cases if case.label_files}
     by_name = {case.name: case for case in cases}
     completed = []
     without_patient = []
+    new_cases = []
     for pair in pairs:
         known = by_file.get(os.path.realpath(pair.truth.label_files[0]))
         known = known or by_name.get(pair.prediction.name) or by_name.get(pair.truth.name)
@@ -186,6 +190,7 @@ def with_known_cases(pairs: Sequence[Pair], cases: Sequence[Case], config: Confi
             is_listed = len(annotated_classes(config, pair.truth.name)) < config.num_classes
             name = pair.truth.name if is_listed else pair.prediction.name
             known = replace(pair.truth, name=name, images=images or tuple(pair.truth.label_files))
+            new_cases.append(known)
         known = replace(known, patient=pair.truth.patient or known.patient)
         truth = replace(pair.truth, name=known.name, images=images)
         try:
@@ -198,7 +203,13 @@ def with_known_cases(pairs: Sequence[Pair], cases: Sequence[Case], config: Confi
             "data.group finds no patient in %s. The intervals take each such case for a patient of its own.",
             listed(without_patient, 5),
         )
-    return completed
+    if config.data.group:
+        return completed
+    guessed = {case.name: case.patient for case in with_patients(new_cases, config.data)}
+    return [
+        Pair(pair.prediction, replace(pair.truth, patient=pair.truth.patient or guessed.get(pair.truth.name)))
+        for pair in completed
+    ]
 
 
 def trained_pairs(pairs: Sequence[Pair], training: TrainingCases, progress: Progress) -> list[Pair]:

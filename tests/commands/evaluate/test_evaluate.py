@@ -174,6 +174,12 @@ def test_the_group_gives_the_patients_of_new_cases(evaluate):
     assert "resampling the 4 patients" in text and "finds no patient in other" in text
 
 
+def test_the_patients_of_new_cases_are_guessed_as_in_training(evaluate):
+    save_pairs(**{f"p{patient}_frame{frame}": SAME for patient in range(5) for frame in (1, 7 + patient)})
+    assert "resampling the 5 patients" in evaluate("--num-classes", 3)
+    assert "resampling the 10 cases" in evaluate("--num-classes", 3, "--set=data.group=.+")
+
+
 def test_what_cannot_be_scored_is_an_error(evaluate):
     save_pairs(a=(line(5, 1), line(0, 1)))
     assert "a.nii.gz: the label holds 5" in evaluate("--num-classes", 2, status=1)
