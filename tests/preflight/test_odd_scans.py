@@ -6,6 +6,7 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 import pytest
+from PIL import Image
 
 from builders import alarms, save, voxels
 from preflight_builders import AFFINE, BODY, SHAPE, X, Y, Z, ball, body_alarms, body_case, body_report, write_bodies
@@ -345,6 +346,17 @@ def test_a_damaged_fingerprint_is_refused():
 
 
 MICRONS = np.diag([1e-4, 1e-4, 1e-4, 1]) @ AFFINE
+
+
+def test_a_picture_without_its_pixel_size_is_told_where_to_put_it():
+    write_bodies(modality="MR", affine=MICRONS)
+    report = body_report("MR")
+    preprocess = report.config.preprocess.model_copy(update={"spacing": (1e-4, 1e-4, 1.0)})
+    config = report.config.model_copy(update={"preprocess": preprocess})
+    Image.fromarray(np.eye(32, dtype=np.uint8)).save("new.png")
+    [finding], _ = check_scan([open_volume(Path("new.png"))], config, stored_fingerprint(report))
+    assert "it has no pixel size" in finding.message and "in a JSON file" in finding.message
+    assert "Export" not in finding.message
 
 
 def test_a_scale_that_all_cases_share_is_no_error_but_one_apart_is():

@@ -241,7 +241,8 @@ def check_size(volumes: Sequence[Volume], models: Sequence["Model"], max_voxels:
     count = max(*counts, sum(file.channels * math.prod(file.grid.shape) for file in files))
     if count > max_voxels:
         cause = f"it has {count:,} voxels, as stored or at the model's voxel size, and the limit is {max_voxels:,}"
-        raise DataError("volume-too-large", volumes[0].path, f"{cause}. Crop it, or check the voxel size in its header")
+        cure = "check the voxel size in its header" if grid.has_spacing else "give its pixel size in a JSON file"
+        raise DataError("volume-too-large", volumes[0].path, f"{cause}. Crop it, or {cure}")
 
 
 def time_frames(volumes: Sequence[Volume], config: Config) -> list[tuple[Volume, ...]]:

@@ -10,6 +10,7 @@ from segpilot.config.yaml_text import inline
 from segpilot.datasets.cases import Case
 from segpilot.datasets.findings import AffectedFile, Cure, Severity
 from segpilot.datasets.repairs import AIR_HU
+from segpilot.formats.pictures import is_picture
 from segpilot.formats.readers import is_dicom
 from segpilot.formats.volume import MAX_SLICE_VOXELS, MAX_VOXELS
 from segpilot.preflight.anomalies import WORDING, finding_of, why_not_hounsfield
@@ -71,6 +72,10 @@ _NOTES = {
     "label-channels": "the label was converted into one class number for each voxel",
     "file-unusual": "something is stored in an unusual way, which segpilot reads correctly",
 }
+_PIXEL_SIZE_ADVICE = (
+    "Give the picture's pixel size in a JSON file of the same name beside it, as in "
+    '{"PixelSize": [0.1, 0.1], "PixelSizeUnits": "um"}.'
+)
 _GRID_CURES = {
     "use_image_header": "the label's voxels line up with the image's, and only its header is wrong",
     "resample": "the label's header is right, and what it doesn't cover is background",
@@ -88,6 +93,8 @@ def unusable_files(survey: Survey) -> Findings:
         summary, advice = _ERRORS.get(code, _ERRORS["file-unreadable"])
         if code == "label-not-integer" and all(is_dicom(Path(fault.file)) for _, fault in faults):
             advice = ""  # a fractional SEG, whose cause has the cure
+        if code == "spacing-implausible" and all(is_picture(Path(fault.file)) for _, fault in faults):
+            advice = _PIXEL_SIZE_ADVICE
         cures = _grid_cures(survey, faults)
         if code == "image-not-finite":
             air = AIR_HU if set(map(str.upper, survey.config.data.modality)) == {"CT"} else 0

@@ -165,6 +165,8 @@ class CaseScan:
         if math.prod(shape) > MAX_VOXELS:
             in_other_unit = max(shape) > OTHER_UNIT * max(image.grid.shape)
             voxels = f"its voxels are {format_shape(image.grid.spacing)} mm"
+            if not image.grid.has_spacing:
+                voxels = "it has no pixel size"
             cause = f"{voxels}, so preprocess.spacing would make {format_shape(shape)} voxels of it"
             self._note("spacing-implausible" if in_other_unit else "volume-too-large", image.path, cause)
             return None
