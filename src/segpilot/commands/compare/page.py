@@ -25,7 +25,7 @@ def comparison_plots(comparison: Comparison) -> tuple[Plots, Plots]:
         title = f"Dice of {setting.name} minus that of {baseline}"
         with plot(differences, title, rows=len(comparison.classes) + 2) as axes:
             _plot_differences(axes, comparison, setting)
-        title = f"Mean Dice of each case; above the line, {setting.name} is better"
+        title = f"Each case under {setting.name}, which is better above the line"
         with plot(differences, title) as axes:
             _plot_cases(axes, comparison, setting)
     return plots, differences
@@ -51,7 +51,8 @@ def _plot_differences(axes: Axes, comparison: Comparison, setting: Setting) -> N
             axes.hlines(row, result.interval.low, result.interval.high, color=plot_colour(number))
     axes.axvline(0, color="0.6", linewidth=1, zorder=0)
     axes.locator_params(axis="x", nbins=6)
-    axes.set_xlabel("difference in Dice")
+    name, baseline = plot_label(setting.name), plot_label(comparison.baseline.name)
+    axes.set_xlabel(f"Dice of {name}\nminus that of {baseline}", parse_math=False)
     name_rows(axes, ["", *(structure.name for structure in comparison.classes), "mean"])
 
 
@@ -61,5 +62,5 @@ def _plot_cases(axes: Axes, comparison: Comparison, setting: Setting) -> None:
     axes.scatter(x, y, s=12, color=BLUE)
     limits = min(axes.get_xlim() + axes.get_ylim()), max(axes.get_xlim() + axes.get_ylim())
     axes.plot(limits, limits, color="0.6", linewidth=1, zorder=0)
-    axes.set_xlabel(plot_label(comparison.baseline.name), parse_math=False)
-    axes.set_ylabel(plot_label(setting.name), parse_math=False)
+    axes.set_xlabel(f"mean Dice of {plot_label(comparison.baseline.name)}", parse_math=False)
+    axes.set_ylabel(f"mean Dice of {plot_label(setting.name)}", parse_math=False)

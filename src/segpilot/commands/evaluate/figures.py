@@ -120,7 +120,8 @@ def case_figure(predictions: Mapping[str, Source]) -> Figure:
             panels[0, column].set_title(name, fontsize=9)
             for letter, place in zip(letters, [(0.5, 0.95), (0.96, 0.5), (0.5, 0.05), (0.04, 0.5)], strict=False):
                 top = panels[0, column]
-                top.text(*place, letter, transform=top.transAxes, color="white", ha="center", va="center", fontsize=8)
+                text = top.text(*place, letter, transform=top.transAxes, color="white", ha="center", va="center")
+                text.set(fontsize=8, bbox={"facecolor": "black", "linewidth": 0, "pad": 1})  # legible on bright tissue
     for panel, title in zip(panels[:, 0], rows, strict=True):
         panel.set_ylabel("\n".join(map(plot_label, title.splitlines())), parse_math=False, fontsize=9)
     if 0 < len(seen) <= MOST_IN_LEGEND:

@@ -127,19 +127,19 @@ def volume_plots(scores: Scores, most: int | None = None) -> Plots:
             per_case = [case.structures[index] for case in scores.cases]
             volumes = np.array([each.volumes for each in per_case if each.dice is not None])
             with plot(plots, f"Bland-Altman plot of {structure.name}") as axes:
-                _plot_volumes(axes, volumes, structure.volume_agreement, scores.volume_unit)
-                axes.set_title(plot_label(structure.name), parse_math=False, fontsize=10)
+                _plot_volumes(axes, volumes, structure.volume_agreement, structure.name, scores.volume_unit)
     return plots
 
 
-def _plot_volumes(axes: Axes, volumes: np.ndarray, agreement: Agreement, unit: str) -> None:
+def _plot_volumes(axes: Axes, volumes: np.ndarray, agreement: Agreement, structure: str, unit: str) -> None:
     true, predicted = volumes.T
     axes.scatter((true + predicted) / 2, predicted - true, s=12, color=BLUE)
     lines = {"+1.96 SD": agreement.upper_limit, "bias": agreement.bias, "-1.96 SD": agreement.lower_limit}
     for name, height in lines.items():
         axes.axhline(height, color="0.4", linewidth=1, linestyle="-" if name == "bias" else "--", zorder=0)
         axes.text(1.01, height, name, transform=axes.get_yaxis_transform(), va="center", fontsize=9)
-    axes.set(xlabel=f"mean of true and predicted volume ({unit})", ylabel=f"predicted minus true ({unit})")
+    axes.set_xlabel(f"{plot_label(structure)} ({unit}), mean of true and predicted", parse_math=False)
+    axes.set_ylabel(f"predicted minus true ({unit})")
 
 
 def _training_plots(curves: "History") -> Plots:

@@ -112,7 +112,7 @@ def account_for_files(dataset: Dataset, folder: DataFolder) -> None:
             dataset.unused.append(entry)
             covered.add(entry.path)
     for volume in _volumes_among(folder.written_by_us, covered):
-        dataset.unused.append(Unused(volume, "They are in a run's folder or among predictions, which segpilot wrote."))
+        dataset.unused.append(Unused(volume, "They are uncorrected drafts, predictions or files of a run."))
 
     leftovers = _volumes_among(folder.files, covered)
     if not any(map(is_picture, used)):

@@ -86,7 +86,7 @@ def sided_flips(survey: Survey) -> Findings:
     names = survey.config.names
     pairs = [f"{names[first]} and {names[second]}" for first, second in sided_pairs(survey)]
     if pairs:
-        summary = f"Training flips left and right, and some classes are left and right pairs ({'; '.join(pairs[:3])})."
+        summary = f"Training flips left and right, and some classes may be left-right pairs ({'; '.join(pairs[:3])})."
         advice = "If the model confuses them, remove the flip of axis 0 from augment or batch_augment."
         yield Finding("sided-flip", "note", summary, [], advice)
 
