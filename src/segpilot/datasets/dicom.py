@@ -18,6 +18,7 @@ from segpilot.datasets.dicom_export import (
     short_digest,
 )
 from segpilot.datasets.discovery.names import Name, case_name
+from segpilot.datasets.drafts import is_in_drafts
 from segpilot.datasets.findings import Cure, Finding, affected
 from segpilot.errors import DataError, SegpilotError
 from segpilot.formats.dicom.headers import Header
@@ -45,7 +46,7 @@ _NO_CHANNELS = (
 
 def read_dicom_export(root: Path, config: Config) -> Dataset | None:
     """The cases of an export. None if there is no RTSTRUCT or SEG, or if the labels are in other formats."""
-    files = visible_files(root)
+    files = [file for file in visible_files(root) if not is_in_drafts(file.parent, config.data)]
     export = read_export(files)
     other_volumes = [file for file in files if ending(file)]
     if export.damaged and not (export.series or export.labels or other_volumes):

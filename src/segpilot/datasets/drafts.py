@@ -14,8 +14,10 @@ from pydantic import BaseModel
 
 from segpilot.config.schema import Data
 from segpilot.datasets.cases import Case, DataFolder, Dataset, Unused, named_apart
+from segpilot.datasets.dicom_export import read_export
 from segpilot.datasets.discovery.datalists import cases_in_rows
 from segpilot.datasets.discovery.names import Name, shown
+from segpilot.datasets.patients import with_patients
 from segpilot.datasets.table import table_rows
 from segpilot.errors import ConfigError, SegpilotError
 from segpilot.formats.provenance import HIDDEN_FOLDER, digest_of_bytes, digest_of_voxels, is_uncorrected_prediction
@@ -121,17 +123,38 @@ def add_corrected_drafts(dataset: Dataset, data: Data) -> None:
             dataset.report("file-unpaired", "error", summary, [*added[scan].label_files, mask], "Keep only one.")
         else:
             added[scan] = case
-    dataset.cases += named_apart(list(added.values()), dataset.cases, "corrected_")
+    new = named_apart(list(added.values()), dataset.cases, "corrected_")
+    dataset.cases += _with_declared_patients(new, dataset.cases, data)
+
+
+def _with_declared_patients(new: list[Case], known: list[Case], data: Data) -> list[Case]:
+    """Where the data set names its patients, a draft needs its patient's name too, or a leak would go unnoticed.
+
+    A DICOM series has its PatientID. Another scan gets the patient of the known case that its name pairs it with.
+    """
+    if not new or data.group or not any(case.patient for case in known):
+        return new
+    by_names_alone = with_patients([replace(case, patient=None) for case in (*known, *new)], data)
+    group_of = {case.name: case.group for case in by_names_alone}
+    declared = {group_of[case.name]: case.patient for case in known if case.patient}
+    named = []
+    for case in new:
+        if series := read_export(volume_files(case.images[0])).series:
+            case = replace(case, patient=series[0].patient)
+        elif patient := declared.get(group_of[case.name]):
+            case = replace(case, patient=patient, patient_is_guessed=True)
+        named.append(case)
+    return named
 
 
 def _is_held_out(scan: Case, data: Data) -> bool:
-    """Whether it lies in a folder such as test/ or imagesTs/. Without a label, such a scan is none of the cases."""
+    """Whether the scan lies in a folder such as test/ or imagesTs/, where it may have no label, and so be no case."""
     image, root = (Path(os.path.abspath(path)) for path in (scan.images[0], data.root))
     return root in image.parents and Name.of(image, root).part in ("validation", "test")
 
 
 def has_uncorrected_draft(case: Case, data: Data) -> bool:
-    """A table keeps a case's row, even when the correction has been undone since."""
+    """Whether the case's label is a draft whose correction was undone. The table of cases still has its row."""
     if case.label is None or not is_in_drafts(case.label.parent, data) or not case.label.is_file():
         return False
     draft = Draft.read(case.label)

@@ -11,7 +11,7 @@ import SimpleITK as sitk
 
 from builders import make_case, preflight, read_json, rewrite, save, voxels, with_voxel, write_config
 from datasets_builders import cases, layout_alarms, names_in, only_alarm, write_layout
-from formats_builders import write_series
+from formats_builders import edit, write_patient, write_series
 from inference_builders import masks_in, predict_with_oracle
 from segpilot.config import load_config
 from segpilot.datasets.discovery.layouts import read_dataset
@@ -174,3 +174,42 @@ def test_a_draft_joins_cases_that_have_a_file_for_each_structure(cli):
     report = preflight(**DRAFTS)
     assert report.ok and not layout_alarms(report)
     assert "s3" in {case.name for case, _ in report.survey.scanned}
+
+
+def write_export_with_a_new_series(patient):
+    """P0 and P1 train, P2 validates, and data/new holds a series without a label."""
+    shutil.rmtree("data")
+    for number, part in enumerate(["train", "train", "val"]):
+        write_patient(f"data/{part}/{'abc'[number]}", number)
+    write_series("data/new", make_case(8)[0], patient=patient)
+
+
+@pytest.mark.parametrize(("patient", "alarms"), [("P2", ["split-leak"]), ("P3", [])])
+def test_a_draft_of_a_dicom_series_has_its_patient_id(patient, alarms, cli):
+    write_export_with_a_new_series(patient)
+    draft(cli, "data/new")
+    correct("new")
+    assert cases(**DRAFTS)["new"].patient == patient.lower()
+    report = preflight(class_names=["background", "liver", "spleen"], **DRAFTS)
+    assert [finding.code for finding in layout_alarms(report)] == alarms and report.ok == (not alarms)
+
+
+def test_a_dicom_export_takes_no_draft_for_a_label_of_its_own(cli):
+    write_export_with_a_new_series("P3")
+    labels = {case.label for case in cases(**DRAFTS).values()}
+    draft(cli, "data/val", "--format", "dicom-seg")
+    edit(next(Path("data/drafts/round1").glob("*.dcm")), Manufacturer="A viewer")
+    assert {case.label for case in cases(**DRAFTS).values()} == labels
+    assert "have a label already" in only_alarm("file-unpaired", **DRAFTS).message
+
+
+def test_a_draft_joins_the_patient_whom_a_datalist_names_for_its_other_scan(cli):
+    shutil.rmtree("data")
+    write_layout(["images/p#_v1"], "labels/p#_v1", range(6))
+    rows = [f"images/p{n}_v1.nii.gz,labels/p{n}_v1.nii.gz,id-{n},{'train' if n else 'val'}" for n in range(6)]
+    Path("data/list.csv").write_text("\n".join(["image,label,patient,split", *rows]))
+    save("data/images/p0_v2.nii.gz", make_case(8)[0])
+    draft(cli, "data/images/p0_v2.nii.gz")
+    correct("p0_v2")
+    assert cases(**DRAFTS)["p0_v2"].patient == "id-0"
+    assert only_alarm("split-leak", **DRAFTS).severity == "error"
