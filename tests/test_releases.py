@@ -18,6 +18,7 @@ from builders import REPOSITORY, make_case, read_json, save, voxels, write_confi
 from segpilot.commands.train.api import as_config
 from segpilot.config import load_config
 from segpilot.config.changes import as_begun
+from segpilot.datasets.stored import read_cases
 from segpilot.evaluation.runs import read_scores
 from segpilot.formats.checkpoint import read_record
 from segpilot.migrations import OLD_DEFAULTS
@@ -198,3 +199,15 @@ def test_an_interrupted_run_goes_on_with_its_own_parts(study, without_logs):
     assert seen.tensors == {name: tensor.item() for name, tensor in stored["training"]["other_tensors"].items()}
     assert seen.offset_steps == stored["step"]
     assert (voxels("own_run/validation/case3.nii.gz") == 2).all()  # its predictor fills the mask
+
+
+@pytest.mark.parametrize("release", ["0.1", "0.2"])
+def test_a_datalist_with_lettered_folds_stops_a_new_run_but_not_a_stored_one(release):
+    run = copy_run(release)
+    datalist = read_json("data/dataset.json")
+    datalist["training"][0]["fold"] = "A"
+    Path("data/dataset.json").write_text(json.dumps(datalist))
+    config = load_config(run / "config.yaml")
+    errors = [finding.message for finding in check(config).findings if finding.severity == "error"]
+    assert len(errors) == 1 and "'A' for case0" in errors[0]
+    assert check(config, stored=read_cases(run, "data")).ok

@@ -247,9 +247,9 @@ def test_structures_come_back_from_the_table(labels):
 
 
 @pytest.mark.parametrize("cell", ["l", "1,5", "2?", "test"])
-def test_a_fold_that_is_no_number_is_refused_with_its_line(ten, cell):
+def test_a_fold_that_is_no_number_is_refused_with_its_case(ten, cell):
     correct(c3={"split": "train", "fold": cell})
-    assert f"line 5: the fold is '{cell}'" in only_alarm("file-unreadable").message
+    assert f"it is '{cell}' for c3" in only_alarm("file-unreadable").message
 
 
 @pytest.mark.parametrize("cell", ["", "-1", "NA", "train"])

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from segpilot.config.schema import Data
 from segpilot.datasets.cases import Case, Dataset, Unused, named_apart
-from segpilot.datasets.discovery.datalists import read_datalist
+from segpilot.datasets.discovery.datalists import mistyped_folds, read_datalist
 from segpilot.datasets.discovery.names import folded
 from segpilot.datasets.findings import Severity
 from segpilot.datasets.patients import patient_of
@@ -230,6 +230,8 @@ def _read(path: Path, root: Path) -> tuple[list[Case], list[Case]]:
     """The cases of the hidden copy, and of the table. The copy is written last, so it is read first."""
     written = read_datalist(_hidden_copy(path), root, ()).cases if _hidden_copy(path).exists() else []
     table = [case for case in read_datalist(path, root, ()).cases if case.part != "unlabelled"]
+    if cause := mistyped_folds(table):
+        raise DataError("file-unreadable", path, cause)
     by_files = {_by_files(case): case for case in written}
     table = [_with_leading_zeros(case, by_files.get(_by_files(case), case)) for case in table]
     if all(case.fold is None for case in table):  # an emptied column asks for new folds, and is no correction

@@ -20,6 +20,7 @@ from segpilot.datasets.discovery.tables import (
     Table,
     annotated_in,
     fold_number,
+    is_mistyped_fold,
     part_in,
     read_json,
     read_table,
@@ -65,6 +66,16 @@ def read_datalist(path: Path, root: Path, modality: Sequence[str]) -> Dataset:
         return replace(_read_table(path, root, modality), datalist=path)
     except UNREADABLE as error:
         raise DataError("file-unreadable", path, f"can't be read as a datalist: {error}") from error
+
+
+def mistyped_folds(cases: Sequence[Case]) -> str:
+    """What is wrong with the folds of a datalist's cases, or "". Only those who split the cases need to know."""
+    titles = {title for title in {title for case in cases for title in case.cells} if role_of(title) == "fold"}
+    cells = [(case, str(case.cells[title])) for case in cases for title in case.cells.keys() & titles]
+    wrong = [f"{cell!r:.60} for {case.name}" for case, cell in cells if is_mistyped_fold(cell, case.part)]
+    if not wrong:
+        return ""
+    return f"a fold must be a number, or empty for a case that always trains, but it is {listed(wrong, 3)}"
 
 
 def find_datalists(folder: DataFolder) -> list[Path]:
@@ -206,7 +217,7 @@ def _json_case(entry: Any, root: Path, part: Part | None) -> Case:
         part=part,
         patient=None if patient is None else str(patient),
         annotated=None if annotated is None else tuple(map(str, annotated)),
-        fold=fold_number(str(fields.get("fold")), part),
+        fold=fold_number(str(fields.get("fold"))),
         cells=fields,
     )
 
@@ -457,7 +468,7 @@ def _row_case(row: Row, table: _CaseTable, root: Path) -> Case:
         part=part,
         patient=table.cell(row, "patient") or None,
         annotated=annotated_in(table.cell(row, "annotated")),
-        fold=fold_number(table.cell(row, "fold"), part),
+        fold=fold_number(table.cell(row, "fold")),
     )
 
 

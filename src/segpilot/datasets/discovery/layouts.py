@@ -28,7 +28,7 @@ from segpilot.datasets.discovery.accounting import (
     masks_in_other_forms,
 )
 from segpilot.datasets.discovery.channels import channel_names
-from segpilot.datasets.discovery.datalists import find_datalists, is_datalist, read_datalists
+from segpilot.datasets.discovery.datalists import find_datalists, is_datalist, mistyped_folds, read_datalists
 from segpilot.datasets.discovery.folders import propose, read_folders
 from segpilot.datasets.discovery.names import folded, on_disk
 from segpilot.datasets.discovery.patterns import describe, read_patterns
@@ -75,6 +75,8 @@ def read_listed(folder: DataFolder) -> Dataset | None:
     if not paths or (not is_datalist(paths[0], modality) and is_split_table(paths[0])):
         return None
     dataset = read_datalists(paths, folder.root, modality)
+    if cause := mistyped_folds(dataset.cases):  # it doesn't raise, since a stored run has its split already
+        dataset.report("file-unreadable", "error", f"In the datalist, {cause}.", paths, "Correct it there.")
     if dataset.cases:
         return dataset
     return replace(  # nnU-Net's dataset.json describes the folders, and lists nothing

@@ -17,6 +17,7 @@ from segpilot.datasets.discovery.tables import (
     Row,
     Table,
     fold_number,
+    is_mistyped_fold,
     part_in,
     read_json,
     read_table,
@@ -392,10 +393,8 @@ def _entries_beside_names(table: Table, index: CaseIndex) -> Iterator[list[Place
     for parts_column in part_columns or fold_columns[:1]:
         entries = []
         for row in rows:
-            entry = Placement(row.cell(names), part_in(row.cell(parts_column), True))
-            try:
-                entry = replace(entry, fold=fold_number(row.cell(folds), entry.part))
-            except ValueError:
+            entry = Placement(row.cell(names), part_in(row.cell(parts_column), True), fold_number(row.cell(folds)))
+            if is_mistyped_fold(row.cell(folds), entry.part):
                 entry = replace(entry, unreadable=row.cell(folds))
             if part_columns and not entry.part and row.cell(parts_column):
                 entry = replace(entry, unreadable=row.cell(parts_column))

@@ -152,19 +152,20 @@ def whole_number(text: str) -> int | None:
     return int(number[1]) if number else None
 
 
-def fold_number(text: str, part: Part | None) -> int | None:
-    """The fold in '3' or 'fold_3'. Raises ValueError for text that may be a mistyped fold.
+def fold_number(text: str) -> int | None:
+    """The fold in '3' or 'fold_3'. None for anything else, and for the -1 of a case that always trains."""
+    number = _number_of_fold(text)
+    return number if number is not None and number >= 0 else None
 
-    A case in no fold has an empty cell, -1, or the name of its `part`, such as 'test'.
-    """
-    if folded(text) in (*_NO_VALUE, "none") or (part and part_in(text, is_split_column=True) == part):
-        return None
-    number = whole_number(re.sub(r"^fold[-_ ]?", "", folded(text)))
-    if number is None:
-        raise ValueError(
-            f"the fold is {text!r:.60}, not a number. Correct it, or leave it empty for a case that always trains."
-        )
-    return number if number >= 0 else None
+
+def is_mistyped_fold(text: str, part: Part | None) -> bool:
+    """A case in no fold has an empty cell, -1, or the name of its `part`, such as 'test'. Other text is a mistake."""
+    means_no_fold = folded(text) in (*_NO_VALUE, "none") or (part and part_in(text, is_split_column=True) == part)
+    return not means_no_fold and _number_of_fold(text) is None
+
+
+def _number_of_fold(text: str) -> int | None:
+    return whole_number(re.sub(r"^fold[-_ ]?", "", folded(text)))
 
 
 def annotated_in(text: str) -> tuple[str, ...] | None:
