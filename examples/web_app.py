@@ -23,6 +23,8 @@ from typing import IO, Any
 
 import flask
 import waitress
+from pydicom.filereader import read_dataset, read_preamble
+from pydicom.uid import DeflatedExplicitVRLittleEndian
 from werkzeug.datastructures import FileStorage
 from werkzeug.exceptions import HTTPException
 
@@ -101,6 +103,8 @@ def unzip(stream: IO[bytes], folder: Path, max_bytes: int) -> list[Path]:
                 limit = f"{max_bytes // 10**6} MB or {MAX_FILES:,} files"
                 raise SegpilotError(f"{folder.name}: unpacked, it is over the limit of {limit}. Zip only one scan.")
             for member in members:
+                if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # others unpack unbounded
+                    raise SegpilotError(f"{folder.name}: it isn't packed with the usual method, Deflate. Zip it again.")
                 if "." in member.filename and not member.filename.lower().endswith(ENDINGS):
                     member.filename += "_"  # segpilot then reads it only if its content is DICOM
             return [Path(archive.extract(member, folder)) for member in members]
@@ -109,9 +113,14 @@ def unzip(stream: IO[bytes], folder: Path, max_bytes: int) -> list[Path]:
 
 
 def unpacked_size(file: Path, room: int) -> int:
-    """A gzipped file's size is counted only until it exceeds `room`. segpilot itself reports a damaged file."""
+    """A packed file's size is counted only until it exceeds `room`. segpilot itself reports a damaged file."""
     with suppress(gzip.BadGzipFile, zlib.error, EOFError), gzip.open(file) as stream:
         return stream.seek(room + 1)
+    with suppress(Exception), file.open("rb") as stream:  # pydicom raises errors of many kinds for a damaged file
+        read_preamble(stream, force=True)
+        meta = read_dataset(stream, False, True, stop_when=lambda tag, *_: tag.group != 2)  # it is never packed
+        if meta.get("TransferSyntaxUID") == DeflatedExplicitVRLittleEndian:
+            return len(zlib.decompressobj(-zlib.MAX_WBITS).decompress(stream.read(), room + 1))
     return file.stat().st_size
 
 

@@ -18,6 +18,7 @@ from urllib.parse import urlsplit
 
 import nibabel as nib
 import numpy as np
+import pydicom
 import pytest
 from PIL import Image
 
@@ -31,9 +32,9 @@ NAMES = ["background", "<i>liver</i>", "</script>spleen"]
 IMAGE, LABEL = make_case(0)
 
 
-def zipped(members):
+def zipped(members, method=zipfile.ZIP_DEFLATED):
     content = io.BytesIO()
-    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
+    with zipfile.ZipFile(content, "w", method) as archive:
         for name, data in members.items():
             archive.writestr(name, data)
     return content.getvalue()
@@ -45,6 +46,18 @@ def nifti(array=IMAGE, affine=AFFINE):
 
 def series(folder="series", array=IMAGE):
     return {f"DICOM/{folder}/1.2.{file.name}": file.read_bytes() for file in write_series(folder, array).files}
+
+
+def deflated(files, padding=0):
+    """The same DICOM files in the deflated transfer syntax, each with so many further bytes."""
+    packed = {}
+    for name, content in files.items():
+        tags, file = pydicom.dcmread(io.BytesIO(content)), io.BytesIO()
+        tags.file_meta.TransferSyntaxUID = pydicom.uid.DeflatedExplicitVRLittleEndian
+        tags.EncapsulatedDocument = bytes(padding)
+        tags.save_as(file)
+        packed[name] = file.getvalue()
+    return packed
 
 
 def claiming(shape):
@@ -89,6 +102,8 @@ BAD_FILES = {
     "large.zip": (lambda: zipped({"a": bytes(600_000), "b": bytes(600_000)}), "over the limit of 1 MB"),
     "large.nii": (lambda: gzip.compress(nifti() + bytes(10**6)), "over the limit of 1 MB"),
     "nested.zip": (lambda: zipped({"a.nii.gz": gzip.compress(nifti() + bytes(10**6))}), "over the limit of 1 MB"),
+    "bzip2.zip": (lambda: zipped({"a.nii": nifti()}, zipfile.ZIP_BZIP2), "the usual method, Deflate"),
+    "deflated.zip": (lambda: zipped(deflated(series(), padding=10**5)), "over the limit of 1 MB"),
     "claims.nii": (lambda: claiming((1000, 1000, 1000)), "claims.nii: it has 1,000,000,000 voxels"),
     "coarse.nii": (lambda: nifti(affine=AFFINE @ np.diag([9, 9, 9, 1])), "the limit is 500,000"),
 }
@@ -99,6 +114,11 @@ def test_a_bad_file_gets_a_message_without_the_servers_paths(name, post):
     content, message = BAD_FILES[name]
     status, page = post({name: content()})
     assert status == 422 and message in page
+
+
+def test_deflated_dicom_files_within_the_limit_are_read(post):
+    status, page = post({"a.zip": zipped(deflated(series()))})
+    assert status == 200 and np.array_equal(voxels(downloaded(page)), LABEL)
 
 
 def test_a_zip_reaches_no_file_outside_its_folder(post):
