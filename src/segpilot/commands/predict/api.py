@@ -91,7 +91,7 @@ def predict(
         log.error("%s: %s", name, reason)
 
     models = counted(len(predictor.models), "model")
-    log.info("Predicting %s with %s on %s.", counted(len(found.cases), "scan"), models, predictor.runtime)
+    log.info("Found %s. Using %s on %s.", counted(len(found.cases), "scan"), models, predictor.runtime)
     done = predict_cases(predictor, found.cases, folder, progress)
     log.info("Wrote %s to %s.", counted(len(done.masks) - len(done.skipped), "mask"), out)
     if done.skipped:
