@@ -160,3 +160,11 @@ def test_a_slope_through_thick_slices_is_drawn_without_steps():
     on_slope = (x > 5) & (y >= 4) & (y <= 44)
     assert on_slope.sum() > 10
     assert np.abs(x - (10 + (y - 4) / 2))[on_slope].max() < 1  # a step would be 2 mm off
+
+
+def test_no_postprocessing_is_offered_while_classes_are_exchanged(cli):
+    masks = line(1, 1, 2, 2, 3, 3, 3, 0, 3), line(2, 2, 1, 1, 3, 3, 3, 0, 0)
+    save_pairs(a=masks, b=masks)
+    text = cli(*EVALUATE, "--num-classes", 4)
+    assert "exchanged" in text and "largest" not in text
+    assert "keep_pieces" in cli(*EVALUATE, "--num-classes", 4, "--truth-map", "{1: 2, 2: 1}")

@@ -102,7 +102,7 @@ def run_training(
 
             # 6. Predict the validation cases as `predict` would, and score them as `evaluate` would.
             with ranks.leaving_together():
-                scores = score_run(trainer, folder, training, progress) if ranks.is_main else None
+                scores = score_run(trainer, folder, training, validation, progress) if ranks.is_main else None
     return Run(path, config, scores)
 
 

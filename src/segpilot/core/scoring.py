@@ -44,7 +44,11 @@ class _Trial:
 
 
 def score_run(
-    trainer: Trainer, folder: RunFolder, training_cases: list[CachedCase], progress: Progress
+    trainer: Trainer,
+    folder: RunFolder,
+    training_cases: list[CachedCase],
+    validation_cases: list[CachedCase],
+    progress: Progress,
 ) -> Scores | None:
     """Returns the scores that are written to metrics.json, or None if there are no validation cases."""
     data = folder.data
@@ -64,9 +68,10 @@ def score_run(
 
     model = Model(config, network, trainer.runtime, data.source_values, data.channel_names, data.fingerprint)
     model = replace(model, trained_on=frozenset(folder.trained_on), digest=weights_digest(network.state_dict()))
-    cases = [checked.case for checked in data.validation[: len(trainer.validation_cases)]]  # one in a smoke test
-    scores = _predict_and_score(model, cases, folder.path / "validation", progress)
-    scores = replace(scores, step=trainer.step, never_found=never_found)
+    cases = [checked.case for checked in data.validation]
+    scored, unscored = cases[: len(validation_cases)], cases[len(validation_cases) :]  # a smoke test scores only one
+    scores = _predict_and_score(model, scored, folder.path / "validation", progress)
+    scores = replace(scores, step=trainer.step, never_found=never_found, unscored=[case.name for case in unscored])
     write_json(folder.path / "metrics.json", scores.as_json())
     trainer.callbacks.call("on_scores", trainer, scores)
     return scores

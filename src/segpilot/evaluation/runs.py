@@ -120,6 +120,7 @@ def pool(runs: Sequence[Path]) -> Scores:
         tolerance_mm=folds[0].tolerance_mm,
         own_metrics=own_metrics,
         never_found=list(never_found.values()),
+        unscored=[name for fold in folds for name in fold.unscored],
         trained_on=[name for fold in folds for name in fold.trained_on],
     )
 

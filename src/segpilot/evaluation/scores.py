@@ -287,6 +287,7 @@ class Scores:
     tolerance_mm: float
     own_metrics: list[str] = field(default_factory=list)
     step: int | None = None  # of the checkpoint, for a run's validation cases
+    unscored: list[str] = field(default_factory=list)  # the validation cases that a smoke test has skipped
     postprocessing: Postprocessing | None = None
     never_found: list[NeverFound] = field(default_factory=list)
     left_out: list[LeftOut] = field(default_factory=list)
@@ -330,7 +331,9 @@ class Scores:
 
     @cached_property
     def keep_pieces_gain(self) -> KeepPiecesGain | None:
-        """None if no setting of `inference.keep_pieces` would have raised the mean Dice."""
+        """None if no setting of `inference.keep_pieces` would have raised the mean Dice, or if the Dice is in doubt."""
+        if self.exchange:
+            return None
         dice = [{each.id: each.dice for each in case.classes if each.id} for case in self.cases]
         names = {each.id: each.name for each in self.cases[0].classes if each.id}
         return best_gain(dice, [case.keep_trials for case in self.cases], names)
@@ -392,6 +395,11 @@ class Scores:
     def warnings(self) -> list[str]:
         """What anyone who quotes the figures has to be told."""
         warnings = describe_never_found(self.never_found)
+        if self.unscored:
+            warnings.append(
+                f"These are not the run's full scores, since a smoke test skips {listed(self.unscored, 3)}. "
+                "`segpilot train --resume` scores all validation cases."
+            )
         if self.trained_on:
             warnings.append(f"A model trained on {listed(self.trained_on, 5)}, which flatters the score.")
         if self.exchange:
@@ -419,7 +427,7 @@ class Scores:
                 )
         if self.postprocessing:
             remarks.append(str(self.postprocessing))
-        if not self.keep_pieces_gain and any(case.keep_trials for case in self.cases):
+        if not self.keep_pieces_gain and not self.exchange and any(case.keep_trials for case in self.cases):
             remarks.append(
                 "Removing all but each structure's largest components would not have raised the mean Dice by 0.001."
             )
@@ -437,6 +445,7 @@ class Scores:
             "own_metrics": self.own_metrics,
             "cases": [case.as_json() for case in self.cases],
             "keep_pieces_gain": gain and asdict(gain) | {"line": gain.line},
+            "unscored": self.unscored,
             "never_found": [asdict(entry) for entry in self.never_found],
             "left_out": [asdict(entry) for entry in self.left_out],
             "trained_on": self.trained_on,

@@ -1,5 +1,6 @@
 """The progress bar counts validation and scoring, and a smoke test spends little on them."""
 
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,15 +29,21 @@ class Timekeeper(segpilot.Callback):
 
 def test_the_bar_leaves_room_for_the_validations_and_the_scores(without_logs, monkeypatch):
     write_dataset("data", validation=2)
-    clock, shares = Timekeeper(), {}
+    clock, shares, tasks = Timekeeper(), {}, []
+
+    def progress(task, share, detail):
+        shares[clock.seconds] = share
+        tasks.append(task)
+
     monkeypatch.setattr(loggers, "time", SimpleNamespace(monotonic=lambda: clock.seconds))
-    bar = loggers.ProgressBar(lambda task, share, detail: shares.update({clock.seconds: share}))
+    bar = loggers.ProgressBar(progress)
     segpilot.train(write_config(train={"steps": 20, "val_every": 5}), callbacks=[clock, bar])
     total = 20 + 4 * 20 + 20  # the steps, four validations, and the final prediction
     after_the_first_validation = {seconds: share for seconds, share in shares.items() if seconds > 25}
     assert len(after_the_first_validation) > 15
     for seconds, share in after_the_first_validation.items():
         assert share == pytest.approx(seconds / total, abs=0.1), seconds
+    assert set(tasks[:-2]) == {"Training"} and set(tasks[-2:]) == {"Training is done, scoring"}
 
 
 def scored(run="run"):
@@ -70,3 +77,16 @@ def test_resuming_a_smoke_test_scores_all_cases_and_so_does_cross_validation(lar
     segpilot.train(config, ["data.fold=0"], resume=True)
     assert len(scored("run/fold_0")) == 3
     assert len(segpilot.cross_validate(config).scores.cases) == 6
+
+
+def test_one_cases_score_never_passes_for_the_runs(large_scans, cli):
+    warning = "smoke test skips case4 and case5"
+    assert warning in " ".join(cli("train", "--config", write_config(train={"steps": 1})).split())
+    assert read_json("run/metrics.json")["unscored"] == ["case4", "case5"]
+    assert warning in Path("run/report.html").read_text(encoding="utf-8")
+    assert "mean Dice" not in Path("run/model_card.md").read_text(encoding="utf-8")
+    shutil.copytree("run", "smoke")
+
+    assert not segpilot.train("config.yaml", resume=True).scores.unscored
+    assert "mean Dice on 3 validation cases" in Path("run/model_card.md").read_text(encoding="utf-8")
+    assert [text.split(":")[0] for text in segpilot.compare("run", "smoke").warnings if warning in text] == ["smoke"]

@@ -180,7 +180,7 @@ def _is_finished(fold: Config) -> bool:
                 f"{folder} was trained with other settings, so it can't be pooled with new folds. {change}. "
                 "Undo that, or choose another run_dir."
             )
-    if len(read_scores_file(folder / "metrics.json").cases) < len(read_cases(folder, ".").names("validation")):
+    if read_scores_file(folder / "metrics.json").unscored:
         return False  # a smoke test has scored only one case
     log.info("Fold %s is finished.", fold.data.fold)
     return True

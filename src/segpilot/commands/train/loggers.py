@@ -81,7 +81,9 @@ class ProgressBar(Callback):
         flips = 2 ** len(mirrored_axes(config)) if config.inference.mirror else 1
         left += validation * flips * trainer.ranks.size  # the main rank alone predicts for the final scores
         passed = time.monotonic() - self.began
-        self.progress("Training", min(0.999, passed / max(passed + left, 1e-9)), f"step {trainer.step}, {detail}")
+        share = min(0.999, passed / max(passed + left, 1e-9))
+        task = "Training is done, scoring" if is_last_validation else "Training"
+        self.progress(task, share, f"step {trainer.step}, {detail}")
 
 
 class TextLog(Callback):

@@ -64,7 +64,7 @@ def model_card(record: Record, config: Config) -> str:
 
 
 def _scores(record: Record, config: Config) -> Scores | None:
-    """The run's scores, if they were taken with these weights, and with this preprocessing and inference."""
+    """The run's scores, if they cover all validation cases, with these weights, preprocessing and inference."""
 
     def way_to_a_mask(config: Config) -> list[object]:
         return [config.preprocess, config.predictor, config.inference.model_dump(exclude={"engine"})]
@@ -72,7 +72,8 @@ def _scores(record: Record, config: Config) -> Scores | None:
     with suppress(SegpilotError):
         scores = read_scores_file(record.path.with_name("metrics.json"))
         is_alike = way_to_a_mask(config) == way_to_a_mask(record.config())
-        if is_alike and record.path.name == "last.pt" and scores.step in (None, record.content["step"]):
+        is_of_these_weights = record.path.name == "last.pt" and scores.step in (None, record.content["step"])
+        if is_alike and is_of_these_weights and not scores.unscored:
             return scores
     return None
 
