@@ -46,7 +46,7 @@ class Head(torch.nn.Module):
         self.num_classes = config.num_classes
         self.channels: int = resolved.network["out_channels"]
         self.channel_names: list[str] = config.names
-        # Validation counts its Dice from these two one-hot masks. Saved masks come from `decode` alone.
+        # Validation counts its Dice from these two one-hot masks. Saved masks don't go through them.
         # Both transforms get (channel, voxel), a few voxels at a time, so they can't look at a voxel's neighbours.
         self.post_prediction = Compose([self._class_map, AsDiscrete(**resolved.post_prediction)])
         self.post_label = AsDiscrete(**resolved.post_label)  # to_onehot=num_classes, as for the prediction

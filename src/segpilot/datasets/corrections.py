@@ -177,7 +177,7 @@ def _fold_count_of(written: list[Case], table: list[Case], wanted: int) -> int:
 def _report_other_folds(cases: list[Case], saved: list[Case], dataset: Dataset, data: Data) -> None:
     if any(case.fold != row.fold for case, row in zip(cases, saved, strict=True)):
         summary = (
-            f"The cases in use don't fill exactly {data.folds} of the folds in {data.cases}, so this run draws its "
+            f"The folds in {data.cases} don't divide the cases in use into {data.folds} parts, so this run draws its "
             "own. The table keeps its folds."
         )
         dataset.report("layout-guessed", "note", summary, advice="To have them drawn anew, empty its column fold.")

@@ -139,7 +139,7 @@ class Prediction:
 
     @property
     def confidence(self) -> float | None:
-        """An estimate of the mean Dice. It is None if no structure is found, and none is expected."""
+        """From 0 to 1, for ranking masks. It is None if no structure is found, and none is expected."""
         return self.summary.confidence
 
     @explaining_file_errors()

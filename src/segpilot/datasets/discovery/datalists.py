@@ -69,7 +69,7 @@ def read_datalist(path: Path, root: Path, modality: Sequence[str]) -> Dataset:
 
 
 def mistyped_folds(cases: Sequence[Case]) -> str:
-    """What is wrong with the folds of a datalist's cases, or "". Only those who split the cases need to know."""
+    """What is wrong with the folds of a datalist's cases, or "". Readers leave it to the caller to report."""
     titles = {title for title in {title for case in cases for title in case.cells} if role_of(title) == "fold"}
     cells = [(case, str(case.cells[title])) for case in cases for title in case.cells.keys() & titles]
     wrong = [f"{cell!r:.60} for {case.name}" for case, cell in cells if is_mistyped_fold(cell, case.part)]
