@@ -8,6 +8,7 @@ The scans must be NIfTI files with one channel.
 
 import argparse
 import logging
+import random
 from pathlib import Path
 
 import nibabel
@@ -16,9 +17,14 @@ from monai.transforms import RandBiasField, RandRicianNoise
 from scipy import ndimage
 
 import segpilot
-from segpilot.commands.init.anatomy import spread_evenly
 from segpilot.datasets.cases import Case
 from segpilot.datasets.stored import read_cases
+
+LOW_DOSE_NOISE = 60.0  # HU. In a CT, the labelled voxels' spread would be that of bone against air
+
+
+def is_ct(predictor: segpilot.Predictor) -> bool:
+    return predictor.config.data.modality[0].upper() == "CT"
 
 
 def labelled_box(label: np.ndarray, margin: float) -> tuple[slice, ...]:
@@ -48,7 +54,7 @@ class Trial:
 
     def noise(self):
         """Rician noise, half as strong as the labelled voxels' own spread. What was blank stays blank."""
-        std = 0.5 * float(self.image[self.label > 0].std())
+        std = LOW_DOSE_NOISE if is_ct(self.predictor) else 0.5 * float(self.image[self.label > 0].std())
         add_noise = RandRicianNoise(prob=1, std=std, sample_std=False).set_random_state(self.seed)
         noisy = np.asarray(add_noise(self.image[None] - self.floor))[0] + self.floor
         return self.predict(np.where(self.image > self.floor, noisy, self.floor)), self.label
@@ -91,12 +97,12 @@ def print_row(run: Path, most_cases: int) -> None:
     predictor = segpilot.Predictor.load(run, trust_imports=True)
     config = predictor.config
     validation = [case for case in read_cases(run, config.data.root).cases if case.part == "validation"]
-    cases = spread_evenly(validation, most_cases)
+    cases = random.Random(0).sample(validation, min(most_cases, len(validation)))
     trials = [Trial(predictor, case, seed) for seed, case in enumerate(cases)]
 
     cells = []
     for change in CHANGES:
-        if change in NOT_FOR_CT and config.data.modality[0].upper() == "CT":
+        if change in NOT_FOR_CT and is_ct(predictor):
             cells.append("")
             continue
         dice = [dice_by_class(*change(trial), config.num_classes) for trial in trials]

@@ -18,7 +18,7 @@ class ClassSums(NamedTuple):
     true_in_middle: torch.Tensor  # those that lie away from the patch's edge
     predicted: torch.Tensor  # the class's probability, over all voxels
     overlap: torch.Tensor  # the class's probability, over its own voxels
-    cross_entropy: torch.Tensor  # minus the log of that probability, over its own voxels
+    cross_entropy: torch.Tensor | None = None  # minus the log of that probability; only under a softmax
 
 
 def class_sums(logits: torch.Tensor, label: torch.Tensor, squared: bool = False) -> ClassSums:
@@ -52,7 +52,6 @@ def region_sums(logits: torch.Tensor, target: torch.Tensor, squared: bool = Fals
         true_in_middle=_middle(target).sum(VOXEL_AXES),
         predicted=(probabilities.square() if squared else probabilities).sum(VOXEL_AXES),
         overlap=(target * probabilities).sum(VOXEL_AXES),
-        cross_entropy=-(target * torch.nn.functional.logsigmoid(logits)).sum(VOXEL_AXES),
     )
 
 

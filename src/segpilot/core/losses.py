@@ -106,7 +106,7 @@ class BalancedDiceCELoss(MaskedDiceCELoss):
         add_up = region_sums if self.sigmoid else class_sums
         sums = add_up(input, target, squared=settings.squared_pred)
 
-        if self.sigmoid or self.cross_entropy.label_smoothing:
+        if sums.cross_entropy is None or self.cross_entropy.label_smoothing:
             cross_entropy = self.ce(input, target)
         else:
             weights = self._size_weights(sums.true.sum(0)) * self._class_weights

@@ -75,7 +75,7 @@ class CaseSummary:
     """A row of the table that `predict` writes."""
 
     name: str
-    confidence: float | None  # an estimate of the mean Dice; None if no structure is found, and none is expected
+    confidence: float | None  # from 0 to 1, to rank masks by; None if no structure is found or expected
     volumes_ml: dict[str, float]  # by the structure's name; empty for a flat picture, or without a pixel size
     flags: list[str]
     removed: list[str] = field(default_factory=list)  # what post-processing took away

@@ -26,7 +26,8 @@ VOXELS_TO_MEASURE = 500  # of each class in each label
 VOXELS_TO_LOOK_FROM = 200  # in each label
 COARSENINGS = 2 ** np.arange(0, 6.1, 0.25)  # the spacings that are tried, as multiples of the finest
 CLASSES_IN_VIEW = 0.7  # the share of the other classes that tells a network which class it is looking at
-MARGIN = 1.3  # a patch should be this many times as wide as the labelled region
+CASES_IN_VIEW = 0.9  # the share of the cases whose structures a patch should hold whole
+MARGIN = 1.2  # a patch should be this many times as wide as the labelled region
 LEAST_VIEW = 1 / 3  # of the scan, so that even a small structure is seen among its neighbours
 COARSER = 1.2  # an axis with this many times the spacing of the others runs across the slices
 
@@ -38,7 +39,7 @@ class Anatomy:
     Args:
         spacing: The scans' own spacing.
         scan: The size of a scan after cropping.
-        labelled: The size of the box around all of a scan's structures.
+        labelled: The size of a box that holds all of a scan's structures, in nine of ten cases.
         reach: How far from a labelled voxel most of the other classes begin.
         blurs: The mean Dice that the classes lose when their labels are resampled to each of `spacings`, and back.
         training_cases: How many there are.
@@ -103,7 +104,7 @@ def measure_anatomy(survey: Survey, progress: Progress) -> Anatomy:
 
     classes = {number for label in labels for number in label.blurs}
     blurs = [np.mean([label.blurs[number] for label in labels if number in label.blurs], axis=0) for number in classes]
-    labelled = np.median([label.box for label in labels], axis=0)
+    labelled = np.quantile([label.box for label in labels], CASES_IN_VIEW, axis=0)
     reach = float(np.median([label.reach for label in labels]))
     return Anatomy(spacing, scan, labelled, reach, np.mean(blurs, axis=0), len(training))
 

@@ -129,7 +129,8 @@ def _intensity_changes(survey: Survey) -> Entry:
     if not widths:
         transforms = [
             {"name": "RandScaleIntensity", "prob": 0.3, "factors": 0.25},
-            {"name": "RandGaussianNoise", "prob": 0.15, "std": 0.1},
+            {"name": "RandShiftIntensity", "prob": 0.3, "offsets": 0.3},
+            {"name": "RandGaussianNoise", "prob": 0.25, "std": 0.4},
             {"name": "RandAdjustContrast", "prob": 0.3, "gamma": [0.7, 1.5]},
         ]
         return Entry(transforms, "changes of brightness, noise and contrast")

@@ -18,9 +18,11 @@ LOSS_BYTES_PER_CLASS = 28  # for each voxel, since the loss holds several float3
 PARTIAL_LABEL_BYTES_PER_CLASS = 12  # for the further copies in which unannotated classes join the background
 # Batch norm keeps a CT's units, which instance norm rescales in each patch. A CPU is faster with both of these.
 LEAN_BLOCKS = {"norm_name": "batch", "res_block": False}
+GELU = {"act_name": "gelu"}  # a narrow DynUNet learns small lesions faster with it than with leaky ReLU
 LARGEST_BATCH_SHARE = 0.05  # of all the training voxels, as in nnU-Net
 LARGEST_BATCH = 16
 LARGEST_WINDOW_SIDE = 512  # voxels
+WINDOW_SHARE = 0.75  # of a slice's width
 
 
 @dataclass(frozen=True)
@@ -110,8 +112,8 @@ WIDTHS = {
         "full": Width({"feature_size": 48}, 7000, 2.0, 2e-4),
     },
     "dynunet": {
-        "small": Width(_dynunet(8) | LEAN_BLOCKS, 520, 1.0, 0.02, "ConvMuon"),
-        "medium": Width(_dynunet(16) | LEAN_BLOCKS, 950, 1.2, 0.01, "ConvMuon"),
+        "small": Width(_dynunet(8) | LEAN_BLOCKS | GELU, 670, 1.0, 0.02, "ConvMuon"),
+        "medium": Width(_dynunet(16) | LEAN_BLOCKS | GELU, 1250, 1.2, 0.01, "ConvMuon"),
         "full": Width(_dynunet(32), 1800, 1.5, 1e-3),
     },
     "segresnet": {  # under CUDA's autocast, its group norms and its upsampling keep their inputs in float32
@@ -161,7 +163,7 @@ def volume_sizes(model: str) -> list[PlanSize]:
 
 def _slice_size(filters: list[int], side: int, blur: float, least_steps: int, batch_size: int) -> PlanSize:
     # A slice has too few voxels for instance norm's statistics to hold from one window to the next.
-    width = Width({"filters": filters, "norm_name": "batch"}, 45 * filters[0], 1.0, 0.01, "ConvMuon")
+    width = Width({"filters": filters, "norm_name": "batch"} | GELU, 58 * filters[0], 1.0, 0.006, "ConvMuon")
     return PlanSize(side**2, blur, least_depth=1, width=width, least_steps=least_steps, batch_size=batch_size)
 
 
@@ -243,8 +245,9 @@ def size_entries(candidate: Candidate, anatomy: Anatomy) -> Entries:
         entries["train.short_axis_first"] = Entry(True, "The network permutes its axes internally, for speed on a CPU.")
     if candidate.size.slice_wise:
         entries["inference.window_size"] = Entry(
-            _whole_slice(candidate, anatomy),
-            "With batch norm, the network can take a whole slice, which is faster and more accurate than patches.",
+            _slice_window(candidate, anatomy),
+            "With batch norm, the network can predict windows that are much larger than its patches, which is faster. "
+            "Four of them overlap in a usual slice, and their mean has fewer false specks than one alone.",
         )
     return entries
 
@@ -259,12 +262,12 @@ def _optimizer(width: Width) -> Entry:
     return Entry(settings, reason)
 
 
-def _whole_slice(candidate: Candidate, anatomy: Anatomy) -> list[int]:
-    """A window that covers a usual slice, and that the network can halve as often as its patch."""
+def _slice_window(candidate: Candidate, anatomy: Anatomy) -> list[int]:
+    """A window that covers most of a usual slice, and that the network can halve as often as its patch."""
     geometry = candidate.geometry
     strides = dynunet_shape(geometry.patch, geometry.spacing, candidate.size.width.arguments)["strides"]
     divisors = np.prod(strides, axis=0)
-    sides = np.clip(anatomy.scan / geometry.spacing, geometry.patch, LARGEST_WINDOW_SIDE)
+    sides = np.clip(WINDOW_SHARE * anatomy.scan / geometry.spacing, geometry.patch, LARGEST_WINDOW_SIDE)
     sides[anatomy.slice_axis] = 1
     return (np.ceil(sides.round() / divisors) * divisors).astype(int).tolist()
 
@@ -291,7 +294,7 @@ def _network_arguments(candidate: Candidate) -> Arguments:
 def _describe_patch(candidate: Candidate, anatomy: Anatomy) -> str:
     geometry = candidate.geometry
     view, scan, labelled = (_in_mm(sides) for sides in (geometry.view, anatomy.scan, anatomy.labelled))
-    description = f"A patch covers {view}. A usual scan measures {scan}, and its structures lie within {labelled}."
+    description = f"A patch covers {view}. A usual scan measures {scan}. Most scans' structures fit in {labelled}."
     if anatomy.reach:
         description += f" Most of the other classes come within {anatomy.reach:.0f} mm of a labelled voxel."
     if candidate.size.slice_wise:

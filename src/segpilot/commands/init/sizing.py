@@ -224,7 +224,7 @@ def _length_entries(sizing: Sizing, budget: Budget) -> Entries:
             "train.val_every": Entry(1000, "Validation runs every so many steps, and at the end."),
         }
     reason = (
-        f"You asked for {budget.minutes:g} minutes in all. Starting up and the final scoring take about "
+        f"You asked for {budget.minutes:g} min in all. Starting up and the final scoring take about "
         f"{timetable.other_seconds:.0f} seconds on this machine, and training gets the rest."
     )
     if sizing.contention:
@@ -238,7 +238,7 @@ def _length_entries(sizing: Sizing, budget: Budget) -> Entries:
 def _describe_model(sizing: Sizing, budget: Budget) -> str:
     description = f"This is the largest network within the limit of {budget.memory_gb:g} GB"
     if sizing.timetable:
-        description += f" that gets enough steps in {budget.minutes:g} minutes: about {sizing.timetable.steps:,} here"
+        description += f" that gets enough steps in {budget.minutes:g} min: about {sizing.timetable.steps:,} here"
     if sizing.measured and sizing.measured.peak_gb:
         description += f". A step took {sizing.measured.peak_gb:.1f} GB on this machine's GPU."
     else:
