@@ -4,6 +4,7 @@ A folder of masks keeps a receipt for each, which says what scan the mask belong
 """
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,16 +13,17 @@ from typing import Self
 import numpy as np
 from pydantic import BaseModel
 
-from segpilot.config.schema import Data
+from segpilot.config.schema import Data, Labels
 from segpilot.datasets.cases import Case, DataFolder, Dataset, Unused, named_apart
 from segpilot.datasets.dicom_export import read_export
 from segpilot.datasets.discovery.datalists import cases_in_rows
 from segpilot.datasets.discovery.names import Name, shown
 from segpilot.datasets.patients import with_patients
+from segpilot.datasets.reading import open_label
 from segpilot.datasets.table import table_rows
 from segpilot.errors import ConfigError, SegpilotError
 from segpilot.formats.provenance import HIDDEN_FOLDER, digest_of_bytes, digest_of_voxels, is_uncorrected_prediction
-from segpilot.formats.readers import ending, is_dicom, open_label_file, volume_files, walk
+from segpilot.formats.readers import ending, is_dicom, open_grid, open_label_file, volume_files, walk
 from segpilot.text import listed
 
 RECEIPTS = Path(HIDDEN_FOLDER, "receipts")
@@ -59,8 +61,15 @@ class Draft(BaseModel):
         if digest_of_bytes(mask) == self.file_digest or is_uncorrected_prediction(mask):
             return False
         with suppress(SegpilotError):  # the preflight says what is wrong with the file
-            return digest_of_voxels(open_label_file(mask, None).read()) != self.voxel_digest
+            return self.voxel_digest not in map(digest_of_voxels, self._readings(mask))
         return True
+
+    def _readings(self, mask: Path) -> Iterator[np.ndarray]:
+        """The voxels as the file stores them, and then on the scan's grid, since a viewer may reorder the axes."""
+        yield open_label_file(mask, None).read()
+        case = self.as_case(mask)
+        grid = open_grid(case.images[0])
+        yield open_label(case, Labels(), grid).read(grid)
 
     def as_case(self, mask: Path) -> Case:
         root = Path(os.path.normpath(mask.parent / self.root))

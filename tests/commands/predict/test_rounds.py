@@ -85,6 +85,15 @@ def test_saving_a_draft_in_a_viewer_is_no_correction(cli):
     assert names_in("training") == LABELLED
 
 
+def test_a_viewer_that_reorders_the_axes_makes_no_correction(cli):
+    draft(cli)
+    correct("case4")
+    for name in "case3", "case4":
+        path = f"data/drafts/round1/{name}.nii.gz"
+        sitk.WriteImage(sitk.DICOMOrient(sitk.ReadImage(path), "SPL"), path)
+    assert set(cases(**DRAFTS)) == {*LABELLED, "case4", "case5", "case6"}
+
+
 def test_a_correction_that_is_undone_leaves_the_training_cases_again(cli):
     draft(cli)
     predicted = voxels("data/drafts/round1/case3.nii.gz").copy()
