@@ -20,6 +20,7 @@ import segpilot
 from segpilot.datasets.cases import Case
 from segpilot.datasets.stored import read_cases
 
+Masks = tuple[np.ndarray, np.ndarray]  # the predicted and the true one
 LOW_DOSE_NOISE = 60.0  # HU. In a CT, the labelled voxels' spread would be that of bone against air
 
 
@@ -35,7 +36,7 @@ def labelled_box(label: np.ndarray, margin: float) -> tuple[slice, ...]:
 
 
 class Trial:
-    """One validation scan. Each method changes it in one way, and returns the predicted and the true mask."""
+    """One validation scan. Each method that returns Masks changes it in one way, and predicts it."""
 
     def __init__(self, predictor: segpilot.Predictor, case: Case, seed: int) -> None:
         scan = nibabel.load(case.images[0])
@@ -49,25 +50,25 @@ class Trial:
     def predict(self, image: np.ndarray, affine: np.ndarray | None = None) -> np.ndarray:
         return self.predictor.predict(image, self.affine if affine is None else affine, check=False).labels
 
-    def unchanged(self):
+    def unchanged(self) -> Masks:
         return self.predict(self.image), self.label
 
-    def noise(self):
+    def noise(self) -> Masks:
         """Rician noise, half as strong as the labelled voxels' own spread. What was blank stays blank."""
         std = LOW_DOSE_NOISE if is_ct(self.predictor) else 0.5 * float(self.image[self.label > 0].std())
         add_noise = RandRicianNoise(prob=1, std=std, sample_std=False).set_random_state(self.seed)
         noisy = np.asarray(add_noise(self.image[None] - self.floor))[0] + self.floor
         return self.predict(np.where(self.image > self.floor, noisy, self.floor)), self.label
 
-    def bias_field(self):
+    def bias_field(self) -> Masks:
         add_bias = RandBiasField(prob=1, degree=3, coeff_range=(-0.3, 0.3)).set_random_state(self.seed)
         return self.predict(np.asarray(add_bias(self.image[None] - self.floor))[0]), self.label
 
-    def contrast(self):
+    def contrast(self) -> Masks:
         """A gamma of 0.5 or 2, in turn."""
         return self.predict((self.image - self.floor) ** (0.5 if self.seed % 2 else 2)), self.label
 
-    def thick_slices(self):
+    def thick_slices(self) -> Masks:
         """Slices along the last axis are averaged, to twice their thickness and at least 3 mm."""
         count = max(2, round(3 / np.linalg.norm(self.affine[:3, 2])))
         slice_of = np.arange(self.image.shape[2]) // count
@@ -75,7 +76,7 @@ class Trial:
         affine = self.affine @ nibabel.affines.from_matvec(np.diag([1, 1, count]), [0, 0, (count - 1) / 2])
         return self.predict(thick, affine)[..., slice_of], self.label
 
-    def small_view(self):
+    def small_view(self) -> Masks:
         """The scan is cropped to its structures, with a margin of a fifth."""
         box = labelled_box(self.label, margin=0.2)
         return self.predict(self.image[box]), self.label[box]
