@@ -1,4 +1,3 @@
-import os
 import signal
 
 import pytest
@@ -12,7 +11,7 @@ def test_a_logged_mean_keeps_the_steps_before_an_interruption(config, without_lo
     class Interrupting(segpilot.Callback):
         def on_step(self, trainer):
             if trainer.step == 7:
-                os.kill(os.getpid(), signal.SIGINT)
+                signal.raise_signal(signal.SIGINT)
 
     def logged_losses(*overrides):
         recorder = Recorder()

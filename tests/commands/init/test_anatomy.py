@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from segpilot.commands.init.anatomy import measure_label, spread_evenly
+from builders import make_case, preflight, save
+from segpilot.commands.init.anatomy import measure_anatomy, measure_label, spread_evenly
+from segpilot.progress import silent
 
 MILLIMETRES = np.ones(3)
 
@@ -18,6 +20,17 @@ def test_a_labels_box_is_in_millimetres():
     classes[0] = -1
     assert measured(classes, np.array([1.0, 2.0, 5.0])).box.tolist() == [26, 40, 35]
     assert measured(np.zeros_like(classes)) is None
+
+
+def test_the_labelled_box_holds_the_larger_cases_but_not_one_outlier():
+    for number, length in enumerate([4] * 7 + [8] * 3 + [16]):
+        image, label = make_case(number)
+        label[:] = 0
+        label[2 : 2 + length, 4:8, 4:8] = 1
+        save(f"data/images/{number}.nii.gz", image, np.eye(4))
+        save(f"data/labels/{number}.nii.gz", label, np.eye(4))
+    survey = preflight(data={"fold": "all"}, preprocess={"spacing": 1}).survey
+    assert measure_anatomy(survey, silent).labelled.tolist() == [8, 4, 4]
 
 
 @pytest.mark.parametrize("step", [1, 3, 5])
