@@ -27,7 +27,7 @@ from segpilot.core.data import Batches, cache_cases
 from segpilot.core.heads import Head, build_head
 from segpilot.core.preprocessing import Preprocessed, preprocess_case
 from segpilot.core.trainer import Trainer
-from segpilot.evaluation.metrics import Structure, dice, score_case
+from segpilot.evaluation.metrics import ScoredStructure, dice, score_case
 from segpilot.formats.readers import open_volume
 from segpilot.inference.scan_grid import NetworkOutput, blocks_on_scan_grid, network_axis
 from segpilot.inference.sliding_window import SLAB_SCORES, Slab
@@ -236,7 +236,7 @@ class Bench:
         label = open_volume(self.cases[0].label)
         truth = label.read()[..., 0].astype(np.int16)
         prediction = self._mask(trained_logits(self.first.label, 14), self.first)
-        structures = [Structure(str(number), [number]) for number in range(1, 14)]
+        structures = [ScoredStructure(str(number), [number]) for number in range(1, 14)]
         hot_prediction = one_hot(torch.tensor(prediction)[None, None], 14, torch.bool)
         hot_truth = one_hot(torch.tensor(truth)[None, None], 14, torch.bool)
         spacing = label.grid.spacing.tolist()

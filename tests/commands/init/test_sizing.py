@@ -12,7 +12,7 @@ from segpilot.commands.init.draft import as_config
 from segpilot.commands.init.recipe import ct_window
 from segpilot.commands.init.sizes import WIDTHS
 from segpilot.commands.init.sizing import Budget, Sizer
-from segpilot.commands.init.timing import Measurement
+from segpilot.commands.init.timing import Measurement, count_windows
 from segpilot.config.resolver import resolve
 from segpilot.config.yaml_text import Entry
 
@@ -144,6 +144,12 @@ def test_a_short_run_on_thick_slices_sees_one_slice_at_a_time(facts, kernel):
     affine = next(entry.arguments for entry in config.batch_augment if entry.name == "RandAffine")
     assert np.flatnonzero(affine["rotate_range"]).tolist() == [facts.slice_axis]
     assert affine["scale_range"][facts.slice_axis] == 0
+
+
+def test_a_usual_slice_is_predicted_in_four_windows():
+    config, _ = planned(HEART, minutes=9)
+    one_slice = [*(HEART.scan / config.preprocess.spacing)[:2], 1]
+    assert count_windows(one_slice, config.inference.window_size, config.inference.overlap) == 4
 
 
 def test_slices_are_held_in_memory_only_if_they_are_few():

@@ -24,6 +24,7 @@ from segpilot.datasets.cases import Case
 from segpilot.formats.colours import colour
 from segpilot.formats.grid import Grid
 from segpilot.formats.volume import ArrayVolume
+from segpilot.inference.confidence import CaseSummary
 
 
 def test_names_stay_text_in_the_spreadsheet_and_the_page():
@@ -131,7 +132,7 @@ def test_the_page_of_predictions_has_the_least_confident_first():
     cases = [Case(name, (save(f"scans/{name}.nii.gz", image),)) for name in confidences]
     masks = {name: save(f"masks/{name}.nii.gz", label) for name in confidences}
     summaries = {
-        name: SimpleNamespace(
+        name: CaseSummary(
             name=name,
             confidence=value,
             volumes_ml={"liver": 1234.5},
@@ -160,7 +161,7 @@ def test_a_time_series_is_drawn_at_its_first_frame_and_a_tiff_mask_on_its_placed
     tifffile.imwrite("first.tif", labels[..., 0].T)
     pictures = []
     for scan, mask in (Path("cine.nii"), "cine_mask.nii"), (save("first.nii", images[..., 0]), "first.tif"):
-        summary = SimpleNamespace(name="a", confidence=1, volumes_ml={}, flags=[], removed=[], voxels={"class 1": 7})
+        summary = CaseSummary(name="a", confidence=1, volumes_ml={}, flags=[], removed=[], voxels={"class 1": 7})
         config = load_config(write_config())
         write_predictions_page(Path("p.html"), [Case("a", (scan,))], {"a": Path(mask)}, {"a": summary}, config)
         page = Path("p.html").read_text(encoding="utf-8")
