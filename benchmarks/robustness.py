@@ -24,10 +24,6 @@ Masks = tuple[np.ndarray, np.ndarray]  # the predicted and the true one
 LOW_DOSE_NOISE = 60.0  # HU. In a CT, the labelled voxels' spread would be that of bone against air
 
 
-def is_ct(predictor: segpilot.Predictor) -> bool:
-    return predictor.config.data.modality[0].upper() == "CT"
-
-
 def labelled_box(label: np.ndarray, margin: float) -> tuple[slice, ...]:
     """The box around all structures, with this share of its size added on each side."""
     box = ndimage.find_objects((label > 0).astype(np.uint8))[0]
@@ -55,7 +51,7 @@ class Trial:
 
     def noise(self) -> Masks:
         """Rician noise, half as strong as the labelled voxels' own spread. What was blank stays blank."""
-        std = LOW_DOSE_NOISE if is_ct(self.predictor) else 0.5 * float(self.image[self.label > 0].std())
+        std = LOW_DOSE_NOISE if self.predictor.config.data.is_ct(0) else 0.5 * float(self.image[self.label > 0].std())
         add_noise = RandRicianNoise(prob=1, std=std, sample_std=False).set_random_state(self.seed)
         noisy = np.asarray(add_noise(self.image[None] - self.floor))[0] + self.floor
         return self.predict(np.where(self.image > self.floor, noisy, self.floor)), self.label
@@ -103,7 +99,7 @@ def print_row(run: Path, most_cases: int) -> None:
 
     cells = []
     for change in CHANGES:
-        if change in NOT_FOR_CT and is_ct(predictor):
+        if change in NOT_FOR_CT and config.data.is_ct(0):
             cells.append("")
             continue
         dice = [dice_by_class(*change(trial), config.num_classes) for trial in trials]

@@ -110,7 +110,7 @@ def test_every_network_is_widened_for_many_classes(model):
 @pytest.mark.parametrize("slices", [3.3, 6])
 def test_a_large_tumour_on_thick_slices_is_seen_whole_and_in_3d(slices):
     config, _ = planned(replace(SARCOMA, spacing=np.array([0.8, 0.8, slices])), minutes=9)
-    assert min(config.patch_size) >= 16 and (view(config) >= [90, 90, 130]).all()  # the median tumour
+    assert min(config.patch_size) >= 16 and (view(config) >= SARCOMA.labelled).all()
 
 
 def test_partial_labels_are_expected_to_need_more_memory():

@@ -103,12 +103,12 @@ def test_a_network_is_timed_and_too_few_minutes_are_said(model, caplog):
 def test_a_plan_for_thick_slices_trains_predicts_and_exports(cli):
     write_dataset("data", modality={"0": "MR"})  # a CT's window would crop the slices to the patch
     for path in Path("data").glob("*/*.nii.gz"):
-        rewrite(path, lambda array: np.pad(array, [(0, 60), (0, 62), (0, 0)], "edge"), np.diag([1, 1, 6, 1]))
+        rewrite(path, lambda array: np.pad(array, [(0, 68), (0, 70), (0, 0)], "edge"), np.diag([1, 1, 6, 1]))
     assert "x 1 voxels" in cli("init", "data", "--out", "mine.yaml", "--model", "dynunet", "--minutes", 0.001)
     cli("train", "--config", "mine.yaml", "--set=train.max_minutes=null", "--set=train.steps=400")
     assert read_json("runs/mine/metrics.json")["mean_dice"] > 0.8  # with the two classes confused, it is about 0.35
     cli("export", "--run", "runs/mine", "--out", "mine.onnx")
     config = load_config("mine.yaml")
     window = config.inference.window_size
-    assert 50 < window[1] * config.preprocess.spacing[1] < 80 and window[2] == 1  # the scans are 80 mm wide
-    assert read_json("mine.onnx.json")["input"]["shape"][2:] == list(window)
+    assert window[1] * config.preprocess.spacing[1] >= 80 and window[2] == 1  # the scans are 88 mm wide
+    assert read_json("mine.onnx.json")["input"]["shape"][2:] == list(window) != list(config.patch_size)
