@@ -109,3 +109,18 @@ def test_the_telemetry_is_never_loaded(tmp_path):
     assert not Path("telemetry was imported").exists()
     subprocess.run([sys.executable, "-c", "import openvino"], check=True)
     assert Path("telemetry was imported").exists()
+
+
+def test_ctrl_c_is_handled_after_several_models_were_freed():
+    run = save_run(model={"name": "segresnet", "blocks_down": [1], "blocks_up": []})
+    program = f"""
+import gc, signal, segpilot
+predictors = [segpilot.Predictor.load({str(run)!r}, overrides=[{OPENVINO!r}]) for _ in range(2)]
+while predictors:
+    del predictors[0]
+    gc.collect()
+signal.signal(signal.SIGINT, lambda *_: print("handled"))
+signal.raise_signal(signal.SIGINT)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "handled\n"), done.stderr

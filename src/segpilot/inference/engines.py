@@ -8,6 +8,7 @@ import sys
 import threading
 import warnings
 from contextlib import suppress
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -69,7 +70,7 @@ class OpenVinoNetwork(torch.nn.Module):
             "INFERENCE_NUM_THREADS": torch.get_num_threads(),
             "ENABLE_CPU_PINNING": False,
         }
-        self.compiled = import_openvino().Core().compile_model(converted, "CPU", settings)
+        self.compiled = _core().compile_model(converted, "CPU", settings)
 
     def forward(self, batch: torch.Tensor) -> torch.Tensor:
         openvino = import_openvino()
@@ -118,6 +119,12 @@ def import_openvino() -> Any:
                 sys.modules[_TELEMETRY] = imported_before
 
 
+@cache
+def _core() -> Any:
+    """One for the process. Each swaps the signal stack, so with several, a later Ctrl-C can be a segmentation fault."""
+    return import_openvino().Core()
+
+
 @torch.no_grad()
 def _convert(network: torch.nn.Module, config: Config) -> Any:
     """Trace the network on one patch, and check the result on another."""
@@ -154,7 +161,7 @@ def _read_cached(entry: Path) -> Any:
     """The converted network, or None if it isn't there or is damaged."""
     with suppress(OSError, RuntimeError):
         if entry.with_suffix(".digest").read_bytes() == _digest_of(entry):
-            return import_openvino().Core().read_model(entry.with_suffix(".xml"))
+            return _core().read_model(entry.with_suffix(".xml"))
     return None
 
 
