@@ -14,7 +14,7 @@ def dynunet(**arguments):
 
 
 NETWORKS = {
-    "dynunet": lambda: dynunet(norm_name="batch", res_block=True),
+    "dynunet": lambda: dynunet(norm_name="batch", res_block=True, act_name="gelu"),
     "stacked levels": lambda: dynunet(deep_supervision=True),
     "listed levels": lambda: dynunet(deep_supervision=True, deep_supr_output="list"),
     "segresnet": lambda: SegResNet(in_channels=2, blocks_down=[1, 1], blocks_up=[1]),
@@ -44,7 +44,8 @@ def test_the_convolutions_get_the_short_axis_first_and_their_channels_last():
     network = DynUNet(3, 1, 2, [[3, 3, 1]] * 3, [1, [2, 2, 1], [2, 2, 1]], [[2, 2, 1]] * 2, filters=[4, 4, 4])
     put_short_axis_first(network, (12, 8, 1))
     seen = []
-    network.input_block.conv1.register_forward_hook(lambda module, inputs, output: seen.append(output))
+    for layer in network.input_block.conv1, network.output_block:
+        layer.register_forward_hook(lambda module, inputs, output: seen.append(output))
     assert network(torch.randn(2, 1, 12, 8, 1)).shape == (2, 2, 12, 8, 1)
     assert seen[0].shape == (2, 4, 1, 12, 8)
-    assert seen[0].stride(1) == 1
+    assert [output.stride(1) for output in seen] == [1, 1]

@@ -31,6 +31,8 @@ def put_short_axis_first(network: torch.nn.Module, patch_size: Sequence[int]) ->
         elif isinstance(module, torch.nn.ConvTranspose3d):
             module.__class__ = _PermutedConvTranspose3d
             vars(module)["order"] = order
+        elif type(module) is torch.nn.GELU:
+            module.__class__ = _ChannelsLastGELU
     network.register_forward_pre_hook(partial(_permute_input, order))
     network.register_forward_hook(partial(_permute_output, np.argsort(order).tolist()))
 
@@ -69,6 +71,10 @@ class _PermutedConv3d(torch.nn.Conv3d):
     order: list[int]
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if self.kernel_size == self.stride == (1, 1, 1) and self.groups == 1 and not any(self.padding):
+            # torch's fp32 kernel for this drops the channels-last layout. With many classes, the copies back are slow.
+            return functional.linear(input.movedim(1, -1), self.weight.flatten(1), self.bias).movedim(-1, 1)
+
         weight = _permute_kernel(self.weight, self.order)
         convolve = partial(
             functional.conv3d,
@@ -84,6 +90,13 @@ class _PermutedConv3d(torch.nn.Conv3d):
             with torch.autocast("cpu", enabled=False):
                 return convolve(input.to(weight.dtype))
         return convolve(input)
+
+
+class _ChannelsLastGELU(torch.nn.GELU):
+    """torch takes its fast kernel only for a contiguous tensor, which this view of a channels-last one is."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return super().forward(input.movedim(1, -1)).movedim(-1, 1)
 
 
 class _PermutedConvTranspose3d(torch.nn.ConvTranspose3d):
