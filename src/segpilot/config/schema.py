@@ -163,6 +163,7 @@ class Train(Section):
     foreground_share: Share = 0.5
     balance_classes: bool = False
     patch_placement: Annotated[Literal["centred", "anywhere"], Lower] = "centred"
+    interpolate_logits: list[Annotated[int, Field(ge=0, le=2)]] = []
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
     patience: Count | None = None
     save_every_minutes: Positive = 5.0

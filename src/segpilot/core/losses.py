@@ -16,6 +16,7 @@ from segpilot.core.class_sums import ClassSums, class_sums, region_sums, sum_by_
 from segpilot.core.heads import IGNORED_LOGIT, Head, build_head
 from segpilot.errors import ConfigError
 from segpilot.formats.label_map import IGNORED, LabelMap
+from segpilot.training.between_voxels import between_voxels
 from segpilot.training.loss_arguments import check_arrival, is_dice_ce, loss_arguments
 
 
@@ -181,11 +182,12 @@ class WeightedDice(torch.nn.Module):
 class SegmentationLoss(torch.nn.Module):
     """Hands `criterion` float32 logits and the head's target, for each output of the network."""
 
-    def __init__(self, criterion: Any, head: Head, num_classes: int) -> None:
+    def __init__(self, criterion: Any, head: Head, num_classes: int, interpolated_axes: Sequence[int] = ()) -> None:
         super().__init__()
         self.criterion = criterion
         self.head = head
         self.num_classes = num_classes
+        self.interpolated_axes = interpolated_axes
 
     def forward(
         self,
@@ -198,7 +200,8 @@ class SegmentationLoss(torch.nn.Module):
         for term in self.modules():
             if isinstance(term, BalancedDiceCELoss):
                 term.strength = 1 - min(progress, 1.0)
-        levels = self._levels(output, label)
+        finest, *coarser = self._levels(output, label)
+        levels = [between_voxels(finest, self.interpolated_axes, progress), *coarser]  # train.interpolate_logits
         losses = [self._loss_of(logits, label, cases) / 2**level for level, logits in enumerate(levels)]
         sum_of_weights = 2 - 2 ** (1 - len(levels))
         return torch.stack(losses).sum() / sum_of_weights
@@ -234,7 +237,7 @@ class SegmentationLoss(torch.nn.Module):
 def build_loss(config: Config, head: Head | None = None) -> SegmentationLoss:
     head = head or build_head(config)
     criterion = construct_criterion(config, head).instance
-    return SegmentationLoss(criterion, head, **resolve(config).loss)
+    return SegmentationLoss(criterion, head, interpolated_axes=config.train.interpolate_logits, **resolve(config).loss)
 
 
 def construct_criterion(config: Config, head: Head) -> components.Built:

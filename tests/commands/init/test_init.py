@@ -13,6 +13,8 @@ from segpilot.config import load_config
 from segpilot.config.changes import changes
 from segpilot.config.resolver import mirrored_axes
 from segpilot.core.losses import build_loss
+from segpilot.core.preprocessing import preprocess_case
+from segpilot.datasets.cases import Case
 from segpilot.preflight import check
 
 CT = {"modality": {"0": "CT"}}
@@ -122,6 +124,25 @@ def test_a_thin_class_decides_the_spacing_only_where_it_is_one_of_few(classes, i
     planned = segpilot.plan("data", modality="MR", minutes=1, overrides=[f"num_classes={classes + 1}"])
     assert planned.report.ok
     assert (min(planned.config.preprocess.spacing) > 1.5) == is_coarsened
+
+
+@pytest.mark.parametrize(
+    ("frame", "darkest", "is_left_out"),
+    [(2, 200, True), (2, 0, False), (12, 200, False), (0, 200, False)],
+    ids=["padded", "as dark as the tissue", "an object on a background", "not padded"],
+)
+def test_padding_far_below_the_tissue_changes_no_z_score(frame, darkest, is_left_out):
+    for number in range(5):
+        label = np.pad(np.ones((8, 8, 8), np.uint8), 8)
+        tissue = darkest + 20 * label + 10 * make_noise(label.shape, number)
+        save(f"data/images/{number}.nii.gz", np.pad(tissue, [(frame, frame), (0, 0), (0, 0)]), np.eye(4))
+        save(f"data/labels/{number}.nii.gz", np.pad(label, [(frame, frame), (0, 0), (0, 0)]), np.eye(4))
+    config = segpilot.plan("data", modality="MR").config
+    assert bool(config.preprocess.before) == is_left_out
+    if is_left_out:
+        image = preprocess_case(Case("last", (Path("data/images/4.nii.gz"),)), config).image[0].numpy()
+        np.testing.assert_allclose(image[frame:-frame], (tissue - tissue.mean()) / tissue.std(), rtol=0.1, atol=1e-3)
+        np.testing.assert_allclose(image[:frame], 0, atol=1e-3)
 
 
 def make_noise(shape, seed):

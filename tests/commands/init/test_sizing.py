@@ -97,7 +97,9 @@ def test_a_short_run_on_thin_slices_sees_as_far_along_them_as_across(facts, mode
 
 def test_many_classes_get_a_wider_network_and_a_wider_view_than_their_thinnest_would_allow():
     config, _ = planned(BRAIN, minutes=9)
-    assert config.model.arguments["filters"][0] >= 24 and view(config).min() >= 70
+    assert config.model.arguments["filters"] == [16, 32, 64, 96] and view(config).min() >= 70
+    assert config.loss.arguments["lambda_dice"] == 4
+    assert "lambda_dice" not in planned(ABDOMINAL_CT, minutes=9)[0].loss.arguments
     assert min(planned(replace(BRAIN, reach=0), minutes=9)[0].preprocess.spacing) < 1.7
 
 
@@ -129,6 +131,12 @@ def test_little_memory_gives_up_resolution_too():
 @pytest.mark.parametrize("facts", [HEART, HIPPOCAMPUS])
 def test_the_scans_own_spacing_stays_where_the_patch_sees_enough(facts):
     assert planned(facts, minutes=30)[0].preprocess.spacing == tuple(facts.spacing)
+
+
+@pytest.mark.parametrize(("facts", "axes"), [(BRAIN, [0, 1, 2]), (CORONAL_MRI, [0, 2]), (HIPPOCAMPUS, [])])
+def test_the_loss_interpolates_along_the_axes_that_were_coarsened(facts, axes):
+    config, _ = planned(facts, minutes=9)
+    assert config.train.interpolate_logits == axes
 
 
 def test_small_lesions_keep_their_resolution_though_they_lie_far_apart():

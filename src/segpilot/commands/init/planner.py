@@ -40,6 +40,8 @@ def make_plan(source: Source, budget: Budget, progress: Progress, weights: str |
     entries["preprocess.window"] = recipe.window(survey)
     if weights:
         entries |= preprocessing_entries(weights, survey.config, entries)
+    else:
+        entries = recipe.padding(survey) | entries
     native = draft.check_and_cure(entries, given, progress)
 
     classes = entries["num_classes"]

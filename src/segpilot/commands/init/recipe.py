@@ -12,11 +12,14 @@ from segpilot.commands.init.geometry import Geometry
 from segpilot.config.yaml_text import Entry
 from segpilot.formats.grid import format_shape, median_spacing
 from segpilot.preflight.rules.recipe import sided_pairs, slice_axes
-from segpilot.preflight.scan.facts import LEVELS
+from segpilot.preflight.scan.facts import LEVELS, ChannelFacts
 from segpilot.preflight.survey import Survey
 
 VERY_THICK = 3  # times the spacing within a slice; nnU-Net's threshold
 OFTEN_ABSENT = 0.1  # if this share of the cases lack a class, the loss charges for its false positives
+CLASSES_IN_PLAIN_DICE = 6  # the weight of the Dice term is the root of how many times more classes there are
+WIDEST_FRAME = 1 / 3  # of a scan; more zeros than that are a background that tells where the object ends
+OUTLIER = 4  # standard deviations from the mean
 LEFT_RIGHT = 0  # the axis, in RAS
 
 # In Hounsfield units.
@@ -67,6 +70,30 @@ def window(survey: Survey) -> Entry:
     if len(windows) == 1:
         return Entry(windows[0], reason)
     return Entry(windows, reason)
+
+
+def padding(survey: Survey) -> Entries:
+    """Keep a frame of zeros out of the z-scores, where it would be an outlier that squeezes the tissue's contrast."""
+    config = survey.config
+    if any(config.data.is_ct(channel) for channel in range(len(config.data.modality))):
+        return {}
+    channels = [channel for case, facts in survey.imaged if case.part == "training" for channel in facts.channels]
+    if 2 * sum(map(_is_framed, channels)) <= len(channels):
+        return {}
+    reason = (
+        "Most scans are padded with zeros, which lie far below their tissue's values. So only the other voxels are "
+        "z-scored, and the padding gets their mean."
+    )
+    return {
+        "preprocess.before": Entry([{"name": "NormalizeIntensityd", "nonzero": True, "channel_wise": True}], reason)
+    }
+
+
+def _is_framed(channel: ChannelFacts) -> bool:
+    if not any(padding.value == 0 and padding.share < WIDEST_FRAME for padding in channel.paddings):
+        return False
+    tissue = [value for value in channel.quantiles[1:-1] if value != 0]  # these quantiles are evenly spaced
+    return bool(0 < OUTLIER * np.std(tissue) < np.mean(tissue))
 
 
 def _class_quartiles(survey: Survey, channel: int) -> np.ndarray:
@@ -176,6 +203,10 @@ def loss(survey: Survey, anatomy: Anatomy, geometry: Geometry) -> Entry:
     if share_of_scan >= 0.5:
         settings["batch"] = False
         reason += " A patch holds most of a scan, so Dice is computed for each patch, and not over the batch."
+    dice_weight = math.isqrt(survey.config.num_classes // CLASSES_IN_PLAIN_DICE)
+    if dice_weight > 1:
+        settings["lambda_dice"] = dice_weight
+        reason += " Dice is a mean over many classes here, so lambda_dice gives each of them more weight."
     if absent := shares_without_class(survey):
         settings["lambda_false"] = absent
         reason += (
@@ -200,7 +231,8 @@ def shares_without_class(survey: Survey) -> dict[str, float]:
     return {name: share for name, share in shares.items() if OFTEN_ABSENT <= share < 1}
 
 
-def training() -> Entries:
+def training(slice_wise: bool) -> Entries:
+    foreground_share = 0.5 if slice_wise else 0.67  # one slice has less context, so more things look like a structure
     return {
         "train.schedule": Entry(
             "cosine", "The learning rate falls to 0, so that the weights have settled when the run ends."
@@ -209,7 +241,8 @@ def training() -> Entries:
         "train.clip_grad_norm": Entry(2, "Clipping the gradients limits the harm that one unusual batch can do."),
         "train.balance_classes": Entry(True, "Small classes get as many patches as large ones."),
         "train.foreground_share": Entry(
-            0.67, "This share of the patches is placed on a structure. The others are placed anywhere in the scan."
+            foreground_share,
+            "This share of the patches is placed on a structure. The others are placed anywhere in the scan.",
         ),
         "train.patch_placement": Entry(
             "anywhere",

@@ -59,14 +59,14 @@ class Width:
 
     def for_classes(self, num_classes: int) -> "Width":
         """The last layer tells the classes apart by the first level's features, so more classes need more of those."""
-        least = 8 * math.ceil(math.log2(num_classes) / 3)  # 8 for up to 8 classes, 16 for 64, and 32 for 4096
+        least = 8 * math.ceil(math.log2(2 * num_classes) / 4)  # 8 for up to 8 classes, 16 for 128, and 24 for 2048
         name = next(name for name in ("filters", "feature_size", "init_filters") if name in self.arguments)
         first = self.arguments[name][0] if name == "filters" else self.arguments[name]
         if first >= least:
             return self
 
         if name == "filters":
-            deeper = [max(count, 16 * level) for level, count in enumerate(self.arguments[name][1:], start=2)]
+            deeper = [max(count, 32 * level) for level, count in enumerate(self.arguments[name][1:], start=1)]
             wider: int | list[int] = [least, *deeper]
         else:
             unit = 12 if first % 12 == 0 else 8  # SwinUNETR takes only multiples of 12
@@ -163,7 +163,7 @@ def volume_sizes(model: str) -> list[PlanSize]:
 
 def _slice_size(filters: list[int], side: int, blur: float, least_steps: int, batch_size: int) -> PlanSize:
     # A slice has too few voxels for instance norm's statistics to hold from one window to the next.
-    width = Width({"filters": filters, "norm_name": "batch"} | GELU, 58 * filters[0], 1.0, 0.006, "ConvMuon")
+    width = Width({"filters": filters, "norm_name": "batch"} | GELU, 58 * filters[0], 1.0, 0.008, "ConvMuon")
     return PlanSize(side**2, blur, least_depth=1, width=width, least_steps=least_steps, batch_size=batch_size)
 
 
@@ -240,6 +240,11 @@ def size_entries(candidate: Candidate, anatomy: Anatomy) -> Entries:
             f"The voxel size in mm. It is coarser than the scans' ({format_shape(anatomy.spacing)}), so that a patch "
             "sees more of the anatomy. Resampled to it and back, the training labels keep a mean Dice of "
             f"{1 - anatomy.blur_at(min(geometry.spacing)):.2f}. Masks still come back on each scan's own grid.",
+        )
+        entries["train.interpolate_logits"] = Entry(
+            np.flatnonzero((geometry.spacing != anatomy.spacing) & (np.array(geometry.patch) > 1)).tolist(),
+            "Along these axes the scans are finer than the network's voxels, so prediction interpolates the logits. "
+            "The loss does so too, or thin structures would come out too small.",
         )
     if candidate.model == "dynunet" and width != WIDTHS["dynunet"]["full"]:
         entries["train.short_axis_first"] = Entry(True, "The network permutes its axes internally, for speed on a CPU.")
