@@ -36,6 +36,13 @@ def test_the_default_loss_weighs_classes_by_their_size_and_ends_as_monais():
     assert loss.criterion.num_classes == 3
 
 
+@pytest.mark.parametrize(("fade", "progress", "as_at"), [(0.4, 0, 0), (0.4, 0.2, 0.5), (0.4, 0.7, 1), (0, 0, 1)])
+def test_the_default_loss_can_fade_within_a_share_of_the_run(fade, progress, as_at):
+    label = LABEL.masked_fill(torch.arange(6) > 0, 0)
+    early = build_loss(configured(loss={"fade": fade}))
+    assert early(LOGITS, label, progress=progress) == build_loss(configured())(LOGITS, label, progress=as_at)
+
+
 @pytest.mark.parametrize("classes", [3, 40])
 @pytest.mark.parametrize(
     "settings",

@@ -76,6 +76,7 @@ class BalancedDiceCELoss(MaskedDiceCELoss):
         balance: When the run starts, a voxel's weight is (its class's voxels in the batch) ** -balance.
         lambda_missed: The weight of the cost of missed classes when the run starts.
         lambda_false: The weight of the cost of false positives when the run ends, for each output channel.
+        fade: The share of the run over which these three change from their first values to their last.
         kwargs: The arguments of MONAI's DiceCELoss.
     """
 
@@ -88,17 +89,19 @@ class BalancedDiceCELoss(MaskedDiceCELoss):
         num_classes: int,
         balance: float = 0.5,
         lambda_missed: float = 1.0,
-        lambda_false: torch.Tensor | float = 0.0,
         include_background: bool = False,
         batch: bool = True,
+        lambda_false: torch.Tensor | float = 0.0,
+        fade: float = 1.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(include_background=include_background, batch=batch, **kwargs)
         self.num_classes = num_classes
         self.balance = balance
         self.lambda_missed = lambda_missed
+        self.fade = fade
         self.register_buffer("lambda_false", torch.as_tensor(lambda_false), persistent=False)
-        # Scales the class weights and the cost of missed classes. SegmentationLoss lowers it from 1 to 0 over the run.
+        # Scales the class weights and the cost of missed classes. SegmentationLoss lowers it from 1 to 0.
         self.strength = 1.0
 
     def forward(self, input: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
@@ -199,7 +202,7 @@ class SegmentationLoss(torch.nn.Module):
         """With deep supervision there are several outputs, and each counts half as much as the one before."""
         for term in self.modules():
             if isinstance(term, BalancedDiceCELoss):
-                term.strength = 1 - min(progress, 1.0)
+                term.strength = 1 - progress / term.fade if progress < term.fade else 0.0
         finest, *coarser = self._levels(output, label)
         levels = [between_voxels(finest, self.interpolated_axes, progress), *coarser]  # train.interpolate_logits
         losses = [self._loss_of(logits, label, cases) / 2**level for level, logits in enumerate(levels)]

@@ -133,8 +133,8 @@ def test_the_scans_own_spacing_stays_where_the_patch_sees_enough(facts):
     assert planned(facts, minutes=30)[0].preprocess.spacing == tuple(facts.spacing)
 
 
-@pytest.mark.parametrize(("facts", "axes"), [(BRAIN, [0, 1, 2]), (CORONAL_MRI, [0, 2]), (HIPPOCAMPUS, [])])
-def test_the_loss_interpolates_along_the_axes_that_were_coarsened(facts, axes):
+@pytest.mark.parametrize(("facts", "axes"), [(BRAIN, [0, 1, 2]), (HEART, []), (HIPPOCAMPUS, [])])
+def test_the_loss_interpolates_only_where_the_spacing_blurs_the_labels_much(facts, axes):
     config, _ = planned(facts, minutes=9)
     assert config.train.interpolate_logits == axes
 

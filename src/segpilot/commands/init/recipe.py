@@ -157,7 +157,7 @@ def _intensity_changes(survey: Survey) -> Entry:
         transforms = [
             {"name": "RandScaleIntensity", "prob": 0.3, "factors": 0.25},
             {"name": "RandShiftIntensity", "prob": 0.3, "offsets": 0.3},
-            {"name": "RandGaussianNoise", "prob": 0.25, "std": 0.4},
+            {"name": "RandGaussianNoise", "prob": 0.15, "std": 0.4},
             {"name": "RandAdjustContrast", "prob": 0.3, "gamma": [0.7, 1.5]},
         ]
         return Entry(transforms, "changes of brightness, noise and contrast")
@@ -207,6 +207,9 @@ def loss(survey: Survey, anatomy: Anatomy, geometry: Geometry) -> Entry:
     if dice_weight > 1:
         settings["lambda_dice"] = dice_weight
         reason += " Dice is a mean over many classes here, so lambda_dice gives each of them more weight."
+    else:
+        settings["fade"] = 0.4
+        reason += " The favour makes structures too large, so it ends after the share of the run that fade gives."
     if absent := shares_without_class(survey):
         settings["lambda_false"] = absent
         reason += (

@@ -163,7 +163,7 @@ def volume_sizes(model: str) -> list[PlanSize]:
 
 def _slice_size(filters: list[int], side: int, blur: float, least_steps: int, batch_size: int) -> PlanSize:
     # A slice has too few voxels for instance norm's statistics to hold from one window to the next.
-    width = Width({"filters": filters, "norm_name": "batch"} | GELU, 58 * filters[0], 1.0, 0.008, "ConvMuon")
+    width = Width({"filters": filters, "norm_name": "batch"} | GELU, 58 * filters[0], 1.0, 0.01, "ConvMuon")
     return PlanSize(side**2, blur, least_depth=1, width=width, least_steps=least_steps, batch_size=batch_size)
 
 
@@ -241,6 +241,7 @@ def size_entries(candidate: Candidate, anatomy: Anatomy) -> Entries:
             "sees more of the anatomy. Resampled to it and back, the training labels keep a mean Dice of "
             f"{1 - anatomy.blur_at(min(geometry.spacing)):.2f}. Masks still come back on each scan's own grid.",
         )
+    if anatomy.blur_at(min(geometry.spacing)) > MOST_BLUR:  # where the labels lose less, it gained nothing
         entries["train.interpolate_logits"] = Entry(
             np.flatnonzero((geometry.spacing != anatomy.spacing) & (np.array(geometry.patch) > 1)).tolist(),
             "Along these axes the scans are finer than the network's voxels, so prediction interpolates the logits. "

@@ -117,7 +117,7 @@ def _recipe(record: Record, config: Config) -> dict[str, str]:
         "further preprocessing": ", ".join(map(_component, [*preprocess.before, *preprocess.extra])),
         "patch": f"{format_shape(config.patch_size)} voxels",
         "augmentation": ", ".join(map(_component, [*config.augment, *config.batch_augment])) or "none",
-        "loss": _component(config.loss),
+        "loss": _component(config.loss) + " on interpolated logits" * bool(config.train.interpolate_logits),
         "optimiser": _component(config.optimizer),
         "schedule": _component(config.train.schedule),
         "length": f"{counted(record.content['step'], 'step')}, batch size {config.train.batch_size}",
