@@ -78,6 +78,22 @@ def test_sided_classes_are_not_mirrored(names, flipped, cli):
     assert mirrored_axes(init(cli)[0]) == flipped
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "flipped"),
+    [((8, 6), (10, 6), []), ((3, 6), (8, 6), []), ((3, 2), (8, 9), [0])],
+    ids=["close together", "off centre", "not side by side"],
+)
+def test_a_pair_without_names_is_not_mirrored_wherever_it_lies(first, second, flipped, cli):
+    def relabel(label):
+        label = np.zeros_like(label)
+        for number, (x, y) in enumerate([first, second], start=1):
+            label[x : x + 2, y : y + 6, 4:12] = number
+        return label
+
+    write_dataset("data", relabel=relabel, **CT)
+    assert mirrored_axes(init(cli)[0]) == flipped
+
+
 def test_thick_slices_go_last_and_are_not_turned_out_of_their_plane(cli):
     write_dataset("data", **CT)
     for number, spacing in enumerate([(1, 1, 4), (1, 6, 1), (6, 1, 1), (1, 1, 6)]):

@@ -131,7 +131,7 @@ def augmentation(survey: Survey, anatomy: Anatomy, geometry: Geometry) -> Entrie
 
     if pairs := sided_pairs(survey):
         names = " and ".join(survey.config.names[number] for number in pairs[0])
-        reason += f" There is no left-right flip, since it would confuse {names}."
+        reason += f" There is no left-right flip, since it could confuse {names}."
         return {"batch_augment": Entry(transforms, reason)}
     if geometry.patch[LEFT_RIGHT] == 1:  # a flip would leave a sagittal slice as it is
         return {"batch_augment": Entry(transforms, reason)}

@@ -24,6 +24,7 @@ DEFAULT_HEADS = 12
 MOST_LOST = 0.1  # the share of a class's voxels in one label
 MOST_DROPPED = 0.05  # likewise, by keeping only the largest components
 OFTEN = 0.25  # the share of the labels with a class
+MOST_TILT = math.radians(15)  # of the line through a left-right pair, against the left-right axis
 _SIDE = re.compile(r"(?<![a-z])(left|right|lt|rt|l|r)(?![a-z])|^(left|right|l|r)")
 
 
@@ -275,16 +276,25 @@ def _by_name(names: list[str]) -> list[tuple[int, int]]:
 
 
 def _by_position(survey: Survey) -> list[tuple[int, int]]:
+    """Classes of about one size, which lie side by side."""
     rows: dict[int, list[list[float]]] = defaultdict(list)
     for _, facts in survey.labelled:
         for number, entries in survey.classes(facts).items():
             if number:
                 rows[number].append([*entries[0].centre, np.log(entries[0].voxels)])
-    usual = {number: np.median(rows[number], axis=0) for number in sorted(rows)}
+    # Under a mean, unlike a median, a scan that is off centre moves all its classes alike.
+    usual = {number: np.mean(rows[number], axis=0) for number in sorted(rows)}
+    fields = [facts.field_of_view for _, facts in survey.labelled if facts.field_of_view]
+    field_mm = np.median(fields, axis=0) if fields else 1
+
     pairs = []
     for first, second in itertools.combinations(usual, 2):
-        across, forwards, upwards, log_size = np.abs(usual[first] - usual[second])  # in shares of the field of view
-        around_the_middle = abs(usual[first][0] + usual[second][0] - 1) < 0.12
-        if across > 0.15 and around_the_middle and max(forwards, upwards) < 0.08 and log_size < 0.5:
+        *offset, log_size = np.abs(usual[first] - usual[second])
+        across, forwards, upwards = offset  # in shares of the field of view
+        across_mm, *aside_mm = np.multiply(offset, field_mm)
+        are_level = math.hypot(*aside_mm) < math.tan(MOST_TILT) * across_mm
+        # One on each side of the scan's middle is evidence too, so such a pair need not be as level.
+        around_the_middle = across > 0.15 and abs(usual[first][0] + usual[second][0] - 1) < 0.12
+        if log_size < 0.5 and (are_level or (around_the_middle and max(forwards, upwards) < 0.08)):
             pairs.append((first, second))
     return pairs
