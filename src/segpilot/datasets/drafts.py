@@ -19,7 +19,7 @@ from segpilot.datasets.dicom_export import read_export
 from segpilot.datasets.discovery.datalists import cases_in_rows
 from segpilot.datasets.discovery.names import Name, shown
 from segpilot.datasets.patients import with_patients
-from segpilot.datasets.reading import open_label
+from segpilot.datasets.reading import open_label, read_named_classes
 from segpilot.datasets.table import table_rows
 from segpilot.errors import ConfigError, SegpilotError
 from segpilot.formats.provenance import HIDDEN_FOLDER, digest_of_bytes, digest_of_voxels, is_uncorrected_prediction
@@ -36,9 +36,10 @@ class Draft(BaseModel):
     voxel_digest: str
     row: dict[str, str]  # the scan, as in a table of cases
     root: str  # where the row's paths start, as seen from the mask's folder
+    class_values: dict[str, int] = {}  # each class's value among those voxels, by its name
 
     @classmethod
-    def of(cls, scan: Case, mask: Path, values: np.ndarray) -> "Draft":
+    def of(cls, scan: Case, mask: Path, values: np.ndarray, class_values: dict[str, int]) -> "Draft":
         """`values` have just been written to `mask`. Paths are relative, so that a project can move as a whole."""
         folder = Path(os.path.abspath(mask.parent))
         scan_parents = Path(os.path.abspath(scan.images[0])).parents
@@ -48,6 +49,7 @@ class Draft(BaseModel):
             voxel_digest=digest_of_voxels(values),
             row=table_rows([scan], root)[0],
             root=os.path.relpath(root, folder),
+            class_values=class_values,
         )
 
     @classmethod
@@ -65,10 +67,13 @@ class Draft(BaseModel):
         return True
 
     def _readings(self, mask: Path) -> Iterator[np.ndarray]:
-        """The voxels as the file stores them, and then on the scan's grid, since a viewer may reorder the axes."""
-        yield open_label_file(mask, None).read()
+        """The voxels as stored, and then on the scan's grid: a viewer may reorder axes, and renumber segments."""
+        if not is_dicom(mask):  # it has no voxels without its scan
+            yield open_label_file(mask, None).read()
         case = self.as_case(mask)
         grid = open_grid(case.images[0])
+        if (classes := read_named_classes(case, list(self.class_values), Labels(), grid)) is not None:
+            yield np.take(list(self.class_values.values()), classes)
         yield open_label(case, Labels(), grid).read(grid)
 
     def as_case(self, mask: Path) -> Case:

@@ -253,13 +253,21 @@ def open_label(case: Case, settings: Labels, image: Grid | None) -> Label:
 
 def read_prediction(case: Case, config: Config, grid: Grid) -> np.ndarray:
     """A predicted mask as classes on `grid`. Segments that `predict` has named after the classes need no label map."""
-    if case.label is not None:
-        volume = open_label_file(case.label, grid, config.labels)
-        classes = read_by_class_names(volume, config.names) if volume.by_name else None
-        if classes is not None:
-            return _placed(Label(volume.grid, classes), volume, case, config.labels, grid).read(grid)
+    if (classes := read_named_classes(case, config.names, config.labels, grid)) is not None:
+        return classes
     values = open_label(case, config.labels, grid).read(grid)
     return LabelMap.of(config).apply(values, case.label_files[0])
+
+
+def read_named_classes(case: Case, class_names: list[str], settings: Labels, grid: Grid) -> np.ndarray | None:
+    """The classes on `grid`, if the case's label is a file of segments that bear the classes' names. Else None."""
+    if case.label is None:
+        return None
+    volume = open_label_file(case.label, grid, settings)
+    classes = read_by_class_names(volume, class_names) if volume.by_name else None
+    if classes is None:
+        return None
+    return _placed(Label(volume.grid, classes), volume, case, settings, grid).read(grid)
 
 
 def label_settings(case: Case, settings: Labels) -> tuple[object, ...]:

@@ -137,7 +137,8 @@ class MaskFolder:
             append_rows(self.path / TABLE_NAME, prediction.frames or [prediction.summary], mask.name, model)
             if self.guard is not None:
                 with suppress(ValueError):  # a name that isn't Unicode: its mask is predicted again next time
-                    draft = Draft.of(case, mask, prediction.labels)
+                    class_values = dict(zip(prediction.config.names, prediction.source_values, strict=True))
+                    draft = Draft.of(case, mask, prediction.labels, class_values)
                     receipt = Receipt(**dict(draft), job=job, summary=prediction.summary, frames=prediction.frames)
                     write_text(receipt_file(mask), receipt.model_dump_json())
 

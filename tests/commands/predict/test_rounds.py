@@ -13,7 +13,9 @@ from builders import make_case, preflight, read_json, rewrite, save, voxels, wit
 from datasets_builders import cases, layout_alarms, names_in, only_alarm, write_layout
 from formats_builders import edit, write_patient, write_series
 from inference_builders import masks_in, predict_with_oracle
+from segpilot.commands.export.exported import card_of
 from segpilot.config import load_config
+from segpilot.core.models import load_model
 from segpilot.datasets.discovery.layouts import read_dataset
 from segpilot.errors import ConfigError
 
@@ -60,6 +62,9 @@ def test_two_rounds_by_the_manual():
     first, second = (read_json(f"runs/round{number}/split.json") for number in (1, 2))
     assert (set(first["training"]), set(second["training"])) == (LABELLED, LABELLED | {"case3"})
     assert first["validation"] == second["validation"] == ["case5", "case6"]
+    assert "draft" not in Path("runs/round1/model_card.md").read_text()
+    for card in Path("runs/round2/model_card.md").read_text(), card_of(load_model("runs/round2")):
+        assert "In 1 training case, the label is a corrected draft" in card
     assert "case3,images/case3.nii.gz,drafts/round1/case3.nii.gz" in Path("config.cases.csv").read_text()
 
     os.chdir("data")  # a run finds its data from any directory
@@ -209,7 +214,31 @@ def test_a_dicom_export_takes_no_draft_for_a_label_of_its_own(cli):
     draft(cli, "data/val", "--format", "dicom-seg")
     edit(next(Path("data/drafts/round1").glob("*.dcm")), Manufacturer="A viewer")
     assert {case.label for case in cases(**DRAFTS).values()} == labels
-    assert "have a label already" in only_alarm("file-unpaired", **DRAFTS).message
+
+
+@pytest.mark.parametrize("format", ["dicom-seg", "rtstruct"])
+def test_a_dicom_draft_is_corrected_only_if_its_voxels_change(format, cli):
+    write_series("data/new", make_case(8)[0])
+    draft(cli, "data/new", "--format", format)
+    edit("data/drafts/round1/new.dcm", Manufacturer="A viewer")
+    assert names_in("training", **DRAFTS) == LABELLED
+
+    predict_with_oracle(cli, "data/new", "--format", format, preprocess={"spacing": [4, 4, 4]})
+    shutil.copy("masks/new.dcm", "data/drafts/round1/new.dcm")
+    assert names_in("training", **DRAFTS) == LABELLED | {"new"}
+
+
+def test_a_viewer_that_renumbers_the_segments_makes_no_correction(cli):
+    draft(cli, "data/images", "--format", "nrrd")
+    for name, renumbered in ("case2", True), ("case3", False):
+        path = f"data/drafts/round1/{name}.seg.nrrd"
+        mask = sitk.ReadImage(path)
+        exchanged = sitk.ChangeLabel(mask, {1: 2, 2: 1})
+        for key in mask.GetMetaDataKeys():
+            value = mask.GetMetaData(key)
+            exchanged.SetMetaData(key, str(3 - int(value)) if renumbered and key.endswith("LabelValue") else value)
+        sitk.WriteImage(exchanged, path)
+    assert names_in("training", **DRAFTS) == LABELLED | {"case3"}
 
 
 def test_a_draft_joins_the_patient_whom_a_datalist_names_for_its_other_scan(cli):

@@ -9,6 +9,7 @@ from typing import Any
 
 from segpilot.config import Config
 from segpilot.config.schema import Component
+from segpilot.datasets.drafts import is_in_drafts
 from segpilot.errors import SegpilotError
 from segpilot.evaluation.runs import read_scores_file, stored_cases
 from segpilot.evaluation.scores import Scores, describe_intervals
@@ -98,7 +99,11 @@ def _data(record: Record, config: Config) -> str:
         if any(case.patient for case in cases):
             counts[part] += f" of {counted(len({case.group for case in cases}), 'patient')}"
     held_out = f"Validation used a further {counts['validation']}." if stored.names("validation") else ""
-    return f"The model was trained on {counts['training']} ({modality}). {held_out or 'No case was held out.'}"
+    text = f"The model was trained on {counts['training']} ({modality}). {held_out or 'No case was held out.'}"
+    labels = [case.label for case in stored.cases if case.part == "training" and case.label]
+    if drafts := sum(is_in_drafts(label.parent, config.data) for label in labels):
+        text += f" In {counted(drafts, 'training case')}, the label is a corrected draft from an earlier model."
+    return text
 
 
 def _recipe(record: Record, config: Config) -> dict[str, str]:
