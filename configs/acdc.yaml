@@ -15,7 +15,8 @@ patch_size: [64, 64, 1] # 13 cm of one slice, which holds the whole heart
 batch_augment:
   - {name: RandAffine, prob: 0.5, rotate_range: [0, 0, 0.52], scale_range: [0.2, 0.2, 0], padding_mode: border}
   - {name: RandScaleIntensity, prob: 0.3, factors: 0.25}
-  - {name: RandGaussianNoise, prob: 0.15, std: 0.1}
+  - {name: RandShiftIntensity, prob: 0.3, offsets: 0.3}
+  - {name: RandGaussianNoise, prob: 0.15, std: 0.4} # with less, noisy scans are segmented badly
   - {name: RandAdjustContrast, prob: 0.3, gamma: [0.7, 1.5]}
 
 model:
