@@ -1,6 +1,9 @@
+import ast
+import gc
 import os
 import shutil
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +23,27 @@ def test_a_corrected_label_is_never_served_stale(config):
     assert [old.folder == new.folder for old, new in zip(before, after, strict=True)] == [True, False, True, True]
     assert after[1].array("label")[0, 15, 2, 3] == 2
     assert cache(preflight(labels={"map": {1: 2, 2: 1}}))[0].folder != before[0].folder
+
+
+def test_a_thread_can_open_a_case_while_another_is_parsing_its_header(config):
+    """numpy parses it with ast. In Python 3.11, that fails if garbage collection lets another thread parse too."""
+    case = cache(preflight())[0]
+    other = threading.Thread(target=case.array, args=["label"])
+
+    def let_the_other_thread_run(*_):
+        caller = sys._getframe().f_back
+        if caller and caller.f_code is ast.parse.__code__ and other.ident is None:
+            other.start()
+            other.join(timeout=0.1)
+
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(let_the_other_thread_run)
+    gc.set_threshold(1, 10**6, 10**6)
+    try:
+        assert case.array("image").shape[1:] == case.shape
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.pop()
 
 
 def test_a_file_that_changes_after_the_preflight_is_refused(config):

@@ -11,6 +11,7 @@ import logging
 import marshal
 import os
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 
 POSITIONS = 5000  # so many voxels of each class are kept, as centres for patches
 _POSITIONS_FILE = "positions.npy"
+_PARSING = threading.Lock()  # numpy parses a header with ast, which in Python 3.11 can fail in two threads at once
 _OUR_PREPROCESSING = (
     "segpilot.core.preprocessing",
     "segpilot.formats",
@@ -67,7 +69,8 @@ class CachedCase:
         return self._mapped(_file_name(self.volumes.index(name)))
 
     def _mapped(self, file: str) -> np.ndarray:
-        return np.load(f"{self.folder}/{file}", mmap_mode="c")  # numpy would resolve a Path, slowly
+        with _PARSING:
+            return np.load(f"{self.folder}/{file}", mmap_mode="c")  # numpy would resolve a Path, slowly
 
     def position(self, number: int, random: np.random.RandomState) -> tuple[np.intp, ...]:
         """A random voxel of the class with this number."""
