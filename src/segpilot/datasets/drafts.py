@@ -36,7 +36,7 @@ class Draft(BaseModel):
     voxel_digest: str
     row: dict[str, str]  # the scan, as in a table of cases
     root: str  # where the row's paths start, as seen from the mask's folder
-    class_values: dict[str, int] = {}  # each class's value among those voxels, by its name
+    class_values: dict[str, int]  # each class's value among those voxels, by its name
 
     @classmethod
     def of(cls, scan: Case, mask: Path, values: np.ndarray, class_values: dict[str, int]) -> "Draft":

@@ -237,7 +237,11 @@ def predict_cases(
 def _job(predictor: "Predictor", case: Case) -> str:
     """A digest of all that decides a case's mask, apart from the code."""
     store = Store(predictor.config.cache_dir)
-    models = [(model.digest, model.config.model_dump(exclude=_NOT_OF_THE_MASK)) for model in predictor.models]
+    models = []
+    for model in predictor.models:
+        # Defaults are left out, or each key that a later release adds would change the digest.
+        settings = model.config.model_dump(exclude=_NOT_OF_THE_MASK, exclude_defaults=True)
+        models.append((model.digest, settings))
     try:
         return key_of([store.digest(file) for file in case.images], models)
     except OSError:

@@ -96,7 +96,7 @@ def test_a_short_run_on_thin_slices_sees_as_far_along_them_as_across(facts, mode
 
 
 def test_many_classes_get_a_wider_network_and_a_wider_view_than_their_thinnest_would_allow():
-    config, _ = planned(BRAIN, minutes=9)
+    config, _ = planned(BRAIN, minutes=9, trial=machine(seconds_a_voxel=4e-6))
     assert config.model.arguments["filters"] == [16, 32, 64, 96] and view(config).min() >= 70
     assert config.loss.arguments["lambda_dice"] == 4
     assert "lambda_dice" not in planned(ABDOMINAL_CT, minutes=9)[0].loss.arguments
