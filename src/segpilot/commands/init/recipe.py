@@ -234,8 +234,7 @@ def shares_without_class(survey: Survey) -> dict[str, float]:
     return {name: share for name, share in shares.items() if OFTEN_ABSENT <= share < 1}
 
 
-def training(slice_wise: bool) -> Entries:
-    foreground_share = 0.5 if slice_wise else 0.67  # one slice has less context, so more things look like a structure
+def training() -> Entries:
     return {
         "train.schedule": Entry(
             "cosine", "The learning rate falls to 0, so that the weights have settled when the run ends."
@@ -244,8 +243,7 @@ def training(slice_wise: bool) -> Entries:
         "train.clip_grad_norm": Entry(2, "Clipping the gradients limits the harm that one unusual batch can do."),
         "train.balance_classes": Entry(True, "Small classes get as many patches as large ones."),
         "train.foreground_share": Entry(
-            foreground_share,
-            "This share of the patches is placed on a structure. The others are placed anywhere in the scan.",
+            0.67, "This share of the patches is placed on a structure. The others are placed anywhere in the scan."
         ),
         "train.patch_placement": Entry(
             "anywhere",

@@ -172,7 +172,7 @@ def slice_sizes() -> list[PlanSize]:
     return [
         _slice_size([8, 16, 32, 48, 64], side=64, blur=MOST_BLUR, least_steps=0, batch_size=4),
         _slice_size([16, 32, 48, 64, 96], side=64, blur=MOST_BLUR, least_steps=1500, batch_size=8),
-        _slice_size([16, 32, 48, 64, 96], side=80, blur=MOST_BLUR, least_steps=12_000, batch_size=8),
+        _slice_size([16, 32, 48, 64, 96], side=80, blur=MOST_BLUR, least_steps=5000, batch_size=8),
         _slice_size([24, 48, 96, 128, 160], side=96, blur=MOST_BLUR, least_steps=15_000, batch_size=8),
         _slice_size([32, 64, 96, 128, 192], side=128, blur=0.1, least_steps=20_000, batch_size=8),
         *volume_sizes("dynunet")[-2:],

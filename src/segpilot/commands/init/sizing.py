@@ -194,7 +194,7 @@ class Sizer:
                 True, "The training cases fit in memory, and opening a file for each slice would slow every step."
             )
         entries["loss"] = recipe.loss(self.survey, self.anatomy, candidate.geometry)
-        return entries | recipe.training(candidate.size.slice_wise)
+        return entries | recipe.training()
 
     def entries_for(self, sizing: Sizing) -> Entries:
         """The whole config."""
