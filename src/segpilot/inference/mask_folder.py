@@ -241,6 +241,8 @@ def _job(predictor: "Predictor", case: Case) -> str:
     for model in predictor.models:
         # Defaults are left out, or each key that a later release adds would change the digest.
         settings = model.config.model_dump(exclude=_NOT_OF_THE_MASK, exclude_defaults=True)
+        if settings.get("inference") == {}:  # it differs from the default only in what was excluded
+            del settings["inference"]
         models.append((model.digest, settings))
     try:
         return key_of([store.digest(file) for file in case.images], models)
